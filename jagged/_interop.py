@@ -1,0 +1,1 @@
+"""Conversions between `(values, offsets)` and other libraries' jagged types."""

@@ -1,0 +1,460 @@
+"""The JaggedTensor. Its methods unpack, call an operator and rewrap, so that they all trace."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+from torch.utils import _pytree as pytree
+
+from . import _display, _interop
+from ._tracing import defer, is_concrete, may_be_jagged
+from .ops import _checks as checks
+from .ops import _concat, _matmul, _offsets, _resize, _rowmath, _select
+from .ops._backend import Kernel, kernel_name
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class JaggedTensor:
+    """A batch of B rows of different lengths: row b is `values[offsets[b]:offsets[b + 1]]`.
+
+    `values` is `[total, *dims]`, of any dtype. `offsets` is `[B + 1]`, int32 or int64, on the same
+    device, and rises from 0 to `total`. This constructor never syncs, so on a GPU it leaves the
+    contents of `offsets` unchecked; the named constructors check them.
+    """
+
+    values: Tensor
+    offsets: Tensor
+
+    __array_ufunc__ = None  # NumPy scalars on the left of an operator defer to ours.
+
+    def __post_init__(self) -> None:
+        _check(self.values, self.offsets, sync=False)
+
+    # Build
+
+    @staticmethod
+    def from_offsets(values: Tensor, offsets: Tensor, *, check: bool = True) -> JaggedTensor:
+        """Wrap the two tensors. On a GPU, `check` costs one sync."""
+        if not _check(values, offsets, sync=check) and check:
+            offsets = _offsets.checked_offsets(values, offsets, True)
+        return wrap(values, offsets)
+
+    @staticmethod
+    def from_lengths(
+        values: Tensor, lengths: Tensor, *, check: bool = True, kernel: Kernel = Kernel.AUTO
+    ) -> JaggedTensor:
+        """Cut `values` into rows of `lengths [B]`. On a GPU, `check` costs one sync."""
+        lengths = _index_tensor(lengths, values)
+        offsets = _offsets.offsets_from_lengths(lengths, values, check, kernel_name(kernel))
+        return wrap(values, offsets)
+
+    @staticmethod
+    def from_list(tensors: Sequence[Tensor]) -> JaggedTensor:
+        """Copy B tensors of `[length, *dims]`, at least one, into B rows."""
+        _check_alike("tensors", tensors, Tensor)
+        ends = [0]
+        for tensor in tensors:
+            ends.append(ends[-1] + tensor.shape[0])
+        values = torch.cat(list(tensors))
+        return wrap(values, values.new_tensor(ends, dtype=torch.int64))
+
+    @staticmethod
+    def from_padded(
+        dense: Tensor,
+        lengths: Tensor,
+        side: str = "right",
+        *,
+        total: int | None = None,
+        check: bool = False,
+        kernel: Kernel = Kernel.AUTO,
+    ) -> JaggedTensor:
+        """Drop the padding on `side` of `dense [B, S, *dims]`.
+
+        Without `total`, it syncs once and checks `lengths`. With it, only `check` does so.
+        """
+        lengths = _index_tensor(lengths, dense)
+        parts = _resize.from_padded(dense, lengths, total, check, side, kernel_name(kernel))
+        return wrap(parts[0], parts[1])
+
+    @staticmethod
+    def group_by(values: Tensor, ids: Tensor, num_rows: int, *, check: bool = True) -> JaggedTensor:
+        """Put item i in row `ids[i]`, keeping their order. On a GPU, `check` costs one sync."""
+        groups = _offsets.group_ids(_index_tensor(ids, values), values, num_rows, check)
+        return wrap(values.index_select(0, groups[0]), groups[1])
+
+    def validate(self) -> JaggedTensor:
+        """Check the contents of the offsets, with one sync on a GPU, and return this tensor."""
+        if not _check(self.values, self.offsets, sync=True):
+            return JaggedTensor.from_offsets(self.values, self.offsets)
+        return self
+
+    # Read
+
+    @property
+    def lengths(self) -> Tensor:
+        """The number of items in each row, `[B]`."""
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def batch_size(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def __len__(self) -> int:
+        return self.batch_size
+
+    def __getitem__(self, row: int) -> Tensor:
+        """A view of one row, `[length, *dims]`. Syncs."""
+        if isinstance(row, slice):
+            raise TypeError("a row must be an int, got a slice; select() takes several rows")
+        if not is_concrete(self.offsets):
+            start = self.offsets[:-1][row]
+            return self.values.narrow(0, start.item(), self.lengths[row].item())  # type: ignore[arg-type]
+        index, batch = operator.index(row), self.batch_size
+        if not -batch <= index < batch:
+            raise IndexError(f"row must lie in [{-batch}, {batch}), got {index}")
+        start, end = self.offsets[index % batch : index % batch + 2].tolist()
+        return self.values[start:end]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.to_list())
+
+    def to_list(self) -> list[Tensor]:
+        """Views of all rows. Syncs once."""
+        lengths = checks.read_offsets("offsets", self.offsets, self.values.shape[0]).diff()
+        return list(self.values.split(lengths.tolist())) if len(lengths) else []
+
+    def __repr__(self) -> str:
+        return _display.describe(self.values, self.offsets)
+
+    # Rewrap
+
+    def with_values(self, values: Tensor) -> JaggedTensor:
+        """The same rows with other values, `[total, *any]`."""
+        if isinstance(values, Tensor) and isinstance(self.values, Tensor):
+            checks.check_shape("values", values, self.values.shape[0], "...")
+            checks.check_device("values", values, self.offsets)
+        else:
+            _check_type("values", values, Tensor)
+        return wrap(values, self.offsets)
+
+    def to(self, *args: Any, **kwargs: Any) -> JaggedTensor:
+        """`Tensor.to` on the values. The offsets follow to their device and keep their dtype."""
+        values = self.values.to(*args, **kwargs)
+        non_blocking = kwargs.get("non_blocking", False)
+        return wrap(values, self.offsets.to(values.device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> JaggedTensor:
+        return wrap(self.values.pin_memory(), self.offsets.pin_memory())
+
+    def detach(self) -> JaggedTensor:
+        return wrap(self.values.detach(), self.offsets)
+
+    def _combine(
+        self, name: str, function: Callable[[Any, Any], Tensor], other: Any
+    ) -> JaggedTensor:
+        offsets = self.offsets
+        if may_be_jagged(other):
+            return defer(name, other, self, other)
+        if isinstance(other, JaggedTensor):
+            if other.offsets is not offsets:
+                offsets = _offsets.same_offsets(offsets, other.offsets)
+            other = other.values
+            if is_concrete(self.values, other) and other.ndim != self.values.ndim:
+                checks.check_shape("the other operand's values", other, *self.values.shape)
+        elif isinstance(other, Proxy) or (isinstance(other, Tensor) and other.ndim):
+            other = _rowmath.broadcast_rows(other, self.values, offsets, kernel_name(Kernel.AUTO))
+        elif not isinstance(other, _SCALARS) and not hasattr(other, "__float__"):
+            return NotImplemented
+        return wrap(function(self.values, other), offsets)
+
+    def __add__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
+        return self._combine("__add__", operator.add, other)
+
+    def __sub__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
+        return self._combine("__sub__", operator.sub, other)
+
+    def __mul__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
+        return self._combine("__mul__", operator.mul, other)
+
+    def __truediv__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
+        return self._combine("__truediv__", operator.truediv, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Tensor | float) -> JaggedTensor:
+        return self._combine("__rsub__", lambda mine, theirs: theirs - mine, other)
+
+    def __rtruediv__(self, other: Tensor | float) -> JaggedTensor:
+        return self._combine("__rtruediv__", lambda mine, theirs: theirs / mine, other)
+
+    def __neg__(self) -> JaggedTensor:
+        return wrap(-self.values, self.offsets)
+
+    # Dense
+
+    def to_padded(
+        self,
+        max_len: int | None = None,
+        padding_value: float = 0,
+        side: str = "right",
+        *,
+        kernel: Kernel = Kernel.AUTO,
+    ) -> Tensor:
+        """Pad on `side` to `[B, max_len, *dims]`; a longer row loses its items on that side.
+
+        Without `max_len`, it is the longest row, and the call syncs once.
+        """
+        name = kernel_name(kernel)
+        return _resize.to_padded(self.values, self.offsets, max_len, padding_value, side, name)
+
+    # Within rows
+
+    def concat(self, other: JaggedTensor | Tensor, *, kernel: Kernel = Kernel.AUTO) -> JaggedTensor:
+        """Append to each row that of `other`, jagged or dense `[B, n, *dims]`. Never syncs."""
+        if isinstance(other, JaggedTensor):
+            right, offsets, length = other.values, other.offsets, None
+        elif may_be_jagged(other):
+            return defer("concat", other, self, other, kernel=kernel_name(kernel))  # type: ignore[arg-type]
+        else:
+            _check_type("other", other, Tensor, "a JaggedTensor or a Tensor")
+            if is_concrete(other, self.values):
+                checks.check_shape("other", other, self.batch_size, "n", *self.values.shape[1:])
+            right, offsets, length = other.flatten(0, 1), None, other.size(1)
+        name = kernel_name(kernel)
+        parts = _concat.concat(self.values, right, self.offsets, offsets, None, length, None, name)
+        return wrap(parts[0], parts[1])
+
+    def split(
+        self, left_lengths: Tensor | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+    ) -> tuple[JaggedTensor, JaggedTensor]:
+        """Part each row after `left_lengths` items (an int or `[B]`, clipped to the row).
+
+        Syncs once without `total`, the number of items on the left.
+        """
+        left = self._clipped("left_lengths", left_lengths, 0, kernel)
+        return self._split(left, self.offsets - left, None, total, kernel)
+
+    def head(
+        self, n: Tensor | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+    ) -> JaggedTensor:
+        """Each row's first `n` items at most (an int or `[B]`). Syncs once without `total`."""
+        return self._resized(n, total, "right", kernel)
+
+    def tail(
+        self, n: Tensor | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+    ) -> JaggedTensor:
+        """Each row's last `n` items at most (an int or `[B]`). Syncs once without `total`."""
+        return self._resized(n, total, "left", kernel)
+
+    def _clipped(self, name: str, limit: Tensor | int | None, extra: int, kernel: Kernel) -> Tensor:
+        if isinstance(limit, int):
+            checks.check_count(name, limit)
+            limit, extra = None, limit + extra
+        elif limit is not None and not isinstance(limit, torch.SymInt):
+            limit = _index_tensor(limit, self.offsets)
+            _check_type(name, limit, Tensor, "an int or a Tensor")
+        return _offsets.clip_offsets(self.offsets, limit, extra, name, kernel_name(kernel))
+
+    def _resized(
+        self, n: Tensor | int, total: int | None, side: str, kernel: Kernel
+    ) -> JaggedTensor:
+        target = self._clipped("n", n, 0, kernel)
+        name = kernel_name(kernel)
+        return wrap(_resize.resize(self.values, self.offsets, target, total, side, name), target)
+
+    def _split(
+        self, left: Tensor, right: Tensor, context: int | None, total: int | None, kernel: Kernel
+    ) -> tuple[JaggedTensor, JaggedTensor]:
+        name = kernel_name(kernel)
+        parts = _concat.split(self.values, left, right, None, None, context, total, None, name)
+        return wrap(parts[0], left), wrap(parts[1], right)
+
+    # Across rows
+
+    def select(
+        self, indices: Tensor, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+    ) -> JaggedTensor:
+        """The rows that `indices` name, which may repeat. Syncs once without `total`."""
+        indices = _index_tensor(indices, self.offsets)
+        parts = _select.select(self.values, self.offsets, indices, total, kernel_name(kernel))
+        return wrap(parts[0], parts[1])
+
+    # HSTU
+
+    def split_l2(
+        self,
+        max_l2_len: int,
+        contextual_len: int = 0,
+        num_targets: Tensor | int | None = None,
+        *,
+        total: int | None = None,
+        kernel: Kernel = Kernel.AUTO,
+    ) -> tuple[JaggedTensor, JaggedTensor]:
+        """Part rows of `[context, old, recent, targets]` into `old` and the rest.
+
+        `recent` has at most `max_l2_len` items. Syncs once without `total`, the number of old
+        items.
+        """
+        for name, count in (("max_l2_len", max_l2_len), ("contextual_len", contextual_len)):
+            if isinstance(count, int):
+                checks.check_count(name, count)
+        l2 = self._clipped("num_targets", num_targets, max_l2_len + contextual_len, kernel)
+        return self._split(self.offsets - l2, l2, contextual_len, total, kernel)
+
+    def concat_l2(
+        self, l2: JaggedTensor, contextual_len: int = 0, *, kernel: Kernel = Kernel.AUTO
+    ) -> JaggedTensor:
+        """Undo `split_l2`: put these rows back after the context of `l2`. Never syncs."""
+        _check_type("l2", l2, JaggedTensor)
+        sides = (self.offsets, l2.offsets, None, None, contextual_len)
+        parts = _concat.concat(self.values, l2.values, *sides, kernel_name(kernel))
+        return wrap(parts[0], parts[1])
+
+    # Maths. None of these syncs, and an empty row reduces to 0.
+
+    def bmm(
+        self, dense: Tensor, bias: Tensor | None = None, *, kernel: Kernel = Kernel.AUTO
+    ) -> JaggedTensor:
+        """Multiply row b, `[length, K]`, by `dense[b]`, `[K, N]`, and add `bias[b]`, `[N]`."""
+        values = _matmul.bmm(self.values, self.offsets, dense, bias, kernel_name(kernel))
+        return wrap(values, self.offsets)
+
+    def sum(self, *, kernel: Kernel = Kernel.AUTO) -> Tensor:
+        """Each row's sum, `[B, *dims]`, accumulated in float32 at least."""
+        return _rowmath.row_sum(self.values, self.offsets, kernel_name(kernel))
+
+    def mean(self, *, kernel: Kernel = Kernel.AUTO) -> Tensor:
+        """Each row's mean, `[B, *dims]`."""
+        return _rowmath.row_mean(self.values, self.offsets, kernel_name(kernel))
+
+    def max(self, *, kernel: Kernel = Kernel.AUTO) -> Tensor:
+        """Each row's maximum, `[B, *dims]`. Tied maxima share its gradient."""
+        return _rowmath.row_max(self.values, self.offsets, kernel_name(kernel))
+
+    def softmax(self, *, kernel: Kernel = Kernel.AUTO) -> JaggedTensor:
+        """Softmax over each row's items, for each column apart."""
+        values = _rowmath.row_softmax(self.values, self.offsets, kernel_name(kernel))
+        return wrap(values, self.offsets)
+
+    # Interop
+
+    @staticmethod
+    def from_torchrec(jt: Any, *, drop_weights: bool = False, check: bool = True) -> JaggedTensor:
+        """Share a torchrec JaggedTensor's values. Weights are an error unless `drop_weights`."""
+        return JaggedTensor.from_offsets(*_interop.from_torchrec(jt, drop_weights), check=check)
+
+    def to_torchrec(self, weights: Tensor | None = None) -> Any:
+        """A torchrec JaggedTensor that shares these values."""
+        return _interop.to_torchrec(self.values, self.offsets, weights)
+
+    @staticmethod
+    def from_nested(nested: Tensor, *, check: bool = True) -> JaggedTensor:
+        """The rows of a nested tensor, shared if they lie end to end in the jagged layout."""
+        return JaggedTensor.from_offsets(*_interop.from_nested(nested), check=check)
+
+    def to_nested(self) -> Tensor:
+        """A nested tensor in the jagged layout that shares these values."""
+        return _interop.to_nested(self.values, self.offsets)
+
+    @staticmethod
+    def from_arrow(array: Any) -> JaggedTensor:
+        """The rows of an Arrow list array, which may be sliced, chunked or large."""
+        return JaggedTensor(*_interop.from_arrow(array))
+
+    def to_arrow(self) -> Any:
+        """An Arrow list array, large if the offsets are int64."""
+        return _interop.to_arrow(self.values, self.offsets)
+
+
+_SCALARS = (int, float, complex, torch.SymInt, torch.SymFloat)
+
+
+def wrap(values: Tensor, offsets: Tensor) -> JaggedTensor:
+    """A JaggedTensor without checks: for operators' results, and for pytrees' arbitrary leaves."""
+    jt = object.__new__(JaggedTensor)
+    object.__setattr__(jt, "values", values)
+    object.__setattr__(jt, "offsets", offsets)
+    return jt
+
+
+def cat(tensors: Sequence[JaggedTensor]) -> JaggedTensor:
+    """Stack batches: the rows of the first, then those of the second, and so on. Never syncs."""
+    _check_alike("tensors", tensors, JaggedTensor)
+    offsets, total = [tensors[0].offsets], tensors[0].values.shape[0]
+    for jt in tensors[1:]:
+        offsets.append(jt.offsets[1:] + total)
+        total = total + jt.values.shape[0]
+    if is_concrete(*offsets):
+        for part in offsets[1:]:
+            checks.check_fits("offsets", part.dtype, total)
+    return wrap(torch.cat([jt.values for jt in tensors]), torch.cat(offsets))
+
+
+def _check_type(name: str, value: Any, kind: type, wording: str | None = None) -> None:
+    if not isinstance(value, (kind, Proxy)):
+        raise TypeError(
+            f"{name} must be {wording or 'a ' + kind.__name__}, got {type(value).__name__}"
+        )
+
+
+def _check(values: Tensor, offsets: Tensor, sync: bool) -> bool:
+    """Check what can be known of the two tensors now; return whether they were concrete."""
+    _check_type("values", values, Tensor)
+    _check_type("offsets", offsets, Tensor)
+    if isinstance(values, Proxy) or isinstance(offsets, Proxy):
+        return False
+    checks.check_jagged(values, offsets)
+    if not is_concrete(values, offsets):
+        return False
+    if not offsets.is_meta:
+        checks.verify_offsets("offsets", offsets, values.shape[0], sync)
+    return True
+
+
+def _check_alike(name: str, parts: Sequence[Any], kind: type) -> None:
+    if len(parts) == 0:
+        raise ValueError(f"{name} must hold at least one {kind.__name__} to give a dtype, got none")
+    for index, part in enumerate(parts):
+        _check_type(f"{name}[{index}]", part, kind)
+    tensors = [part if kind is Tensor else part.values for part in parts]
+    if is_concrete(*tensors):
+        for index, tensor in enumerate(tensors):
+            checks.check_shape(f"{name}[{index}]", tensor, "length", *tensors[0].shape[1:])
+            checks.check_dtype(f"{name}[{index}]", tensor, tensors[0])
+
+
+def _index_tensor(indices: Any, like: Tensor) -> Any:
+    """Let a list of ints stand for a tensor of them."""
+    if isinstance(indices, (list, tuple, range)) and all(isinstance(i, int) for i in indices):
+        return like.new_tensor(list(indices), dtype=torch.int64)
+    return indices
+
+
+# Saved files and graphs hold this name.
+JaggedTensor.__module__ = "jagged"
+pytree.register_pytree_node(
+    JaggedTensor,
+    lambda jt: ([jt.values, jt.offsets], None),
+    lambda leaves, _: wrap(*leaves),
+    serialized_type_name="jagged.JaggedTensor",
+    flatten_with_keys_fn=lambda jt: (
+        [(pytree.GetAttrKey("values"), jt.values), (pytree.GetAttrKey("offsets"), jt.offsets)],
+        None,
+    ),
+)
+torch.serialization.add_safe_globals([JaggedTensor])

@@ -1,0 +1,240 @@
+"""The HSTU attention operator."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import _checks as checks
+from ._backend import Backends, Kernel, backward_kernel, kernel_name
+from ._library import define, lower, no_second_derivative
+
+ATTENTION = Backends("attention")
+TIME_BUCKETS = 129
+BUCKET_WIDTH = 0.301  # In the natural logarithm of a time gap.
+
+
+class Spec(NamedTuple):
+    """All that defines an attention besides q, k and v; `hstu_attention` explains each field."""
+
+    offsets: Tensor
+    query_offsets: Tensor | None
+    num_targets: Tensor | None
+    position_bias: Tensor | None
+    time_bias: Tensor | None
+    timestamps: Tensor | None
+    query_times: Tensor | None
+    alpha: float
+    scale: float
+    causal: bool
+    max_attn_len: int
+    contextual_len: int
+
+
+SPEC_TENSORS = 7
+SPEC_SCHEMA = (
+    "Tensor offsets, Tensor? query_offsets, Tensor? num_targets, Tensor? position_bias, "
+    "Tensor? time_bias, Tensor? timestamps, Tensor? query_times, float alpha, float scale, "
+    "bool causal, int max_attn_len, int contextual_len"
+)
+
+
+def check_spec(spec: Spec, like: Tensor, queries: int, keys: int) -> None:
+    """Check the form of `spec`, for these totals of queries and keys on `like`'s device."""
+    batch = checks.check_offsets("offsets", spec.offsets, like)
+    if spec.query_offsets is not None:
+        checks.check_offsets("query_offsets", spec.query_offsets, like, batch)
+    elif checks.known(queries != keys):
+        raise ValueError(f"q must have as many items as k, {keys}, got {queries}")
+    if spec.num_targets is not None:
+        checks.check_indices("num_targets", spec.num_targets, like, batch)
+    checks.check_count("max_attn_len", spec.max_attn_len)
+    checks.check_count("contextual_len", spec.contextual_len)
+    if spec.position_bias is not None:
+        _check_table("position_bias", spec.position_bias, like, "2 * reach + 1")
+        if checks.known(spec.position_bias.shape[0] % 2 == 0):
+            raise ValueError(
+                "position_bias must have an odd length, with distance 0 in the middle, "
+                f"got {spec.position_bias.shape[0]}"
+            )
+    if spec.time_bias is not None:
+        _check_table("time_bias", spec.time_bias, like, TIME_BUCKETS)
+        if spec.timestamps is None or spec.query_times is None:
+            raise ValueError("time_bias needs both timestamps and query_times, got None")
+        checks.check_indices("timestamps", spec.timestamps, like, keys)
+        checks.check_indices("query_times", spec.query_times, like, queries)
+    elif spec.timestamps is not None or spec.query_times is not None:
+        raise ValueError("timestamps and query_times need a time_bias, got None")
+
+
+def _check_table(name: str, table: Tensor, like: Tensor, size: int | str) -> None:
+    checks.check_floating(name, table)
+    checks.check_shape(name, table, size)
+    checks.check_device(name, table, like)
+
+
+def verify_spec(spec: Spec, queries: int, keys: int) -> None:
+    """Check the contents of `spec`'s offsets and counts, where reading them is due."""
+    if not checks.checks_contents(spec.offsets):
+        return
+    lengths = checks.read_offsets("offsets", spec.offsets, keys).diff()
+    counts = {}
+    if spec.query_offsets is not None:
+        offsets = checks.read_offsets("query_offsets", spec.query_offsets, queries)
+        counts["query_offsets"] = offsets.diff()
+    if spec.num_targets is not None:
+        counts["num_targets"] = checks.read_lengths("num_targets", spec.num_targets)
+    for name, count in counts.items():
+        for (row,) in (count > lengths).nonzero()[:1].tolist():
+            raise ValueError(
+                f"{name} must count no more than a row's {int(lengths[row])} items, "
+                f"got {int(count[row])} at row {row}"
+            )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec, kernel: str) -> Tensor:
+    """Run the forward on arguments that have been checked."""
+    out = v.new_empty((q.shape[0], *v.shape[1:]))
+    backend = ATTENTION.choose(kernel, q)
+    if not (out.numel() and v.numel() and spec.offsets.shape[0] > 1):
+        return out.zero_()
+    backend.forward(out, q, k, v, spec)
+    return out
+
+
+def attend_backward(
+    grads: tuple[Tensor, Tensor, Tensor],
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spec: Spec,
+    kernel: str,
+) -> tuple[Tensor, Tensor]:
+    """Fill `grads` for q, k and v, which may be slices whose last stride is 1.
+
+    Returns the gradients of the position and time tables, empty for a table that is absent.
+    """
+    position, time = _table_grads(spec, q)
+    if grad.numel() and v.numel() and spec.offsets.shape[0] > 1:
+        ATTENTION.choose(kernel, q).backward((*grads, position, time), grad, q, k, v, spec)
+    else:
+        for part in (*grads, position, time):
+            part.zero_()
+    return position, time
+
+
+def _table_grads(spec: Spec, like: Tensor) -> tuple[Tensor, Tensor]:
+    position, time = (
+        like.new_empty(0) if table is None else table.new_empty(table.shape)
+        for table in (spec.position_bias, spec.time_bias)
+    )
+    return position, time
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> None:
+    checks.check_floating("q", q)
+    checks.check_shape("q", q, "total", "H", "Dqk")
+    checks.check_shape("k", k, "total", *q.shape[1:])
+    checks.check_shape("v", v, *k.shape[:2], "Dv")
+    checks.check_dtype("k", k, q)
+    checks.check_dtype("v", v, q)
+    check_spec(spec, q, q.shape[0], k.shape[0])
+
+
+def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
+    _check(q, k, v, Spec(*args[:-1]))
+    return v.new_empty((q.shape[0], *v.shape[1:]))
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
+    spec = Spec(*args[:-1])
+    _check(q, k, v, spec)
+    verify_spec(spec, q.shape[0], k.shape[0])
+    return attend(q, k, v, spec, args[-1])
+
+
+def _backward_fake(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    return *(x.new_empty(x.shape) for x in (q, k, v)), *_table_grads(Spec(*args[:-1]), q)
+
+
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    spec = Spec(*args[:-1])
+    _check(q, k, v, spec)
+    checks.check_shape("grad", grad, q.shape[0], *v.shape[1:])
+    grads = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    return *grads, *attend_backward(grads, grad, q, k, v, spec, args[-1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[: 3 + SPEC_TENSORS])
+    ctx.rest = (*inputs[3 + SPEC_TENSORS : -1], backward_kernel(inputs[-1]))
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    dq, dk, dv, position, time = _backward_operator(grad, *ctx.saved_tensors, *ctx.rest)
+    grads = (dq, dk, dv, None, None, None, position, time, *(None,) * 8)
+    return tuple(
+        g if needed else None for g, needed in zip(grads, ctx.needs_input_grad, strict=True)
+    )
+
+
+_operator = define(
+    f"hstu_attention(Tensor q, Tensor k, Tensor v, {SPEC_SCHEMA}, str kernel) -> Tensor",
+    _forward,
+    _forward_fake,
+    backward=_gradients,
+    save=_save,
+    autocast=lower(0, 1, 2),
+)
+_backward_operator = define(
+    f"hstu_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, {SPEC_SCHEMA}, "
+    "str kernel) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_fake,
+    backward=no_second_derivative,
+)
+
+
+def hstu_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    *,
+    alpha: float,
+    scale: float,
+    causal: bool = True,
+    num_targets: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_len: int = 0,
+    position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    timestamps: Tensor | None = None,
+    query_times: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    kernel: Kernel = Kernel.AUTO,
+) -> Tensor:
+    """`out_i = scale * sum_j visible(i, j) * SiLU(alpha * q_i . k_j + bias_ij) * v_j`, in each row.
+
+    q and k are `[total, H, Dqk]`; v and the result are `[total, H, Dv]`. Triton takes head sizes
+    up to 256 and never syncs; the PyTorch back end reads the offsets, so on a GPU it does.
+
+    Args:
+        scale: A constant of the model, such as 1 / 200. One taken from the batch's longest row
+            would make a user's score depend on the other users.
+        num_targets: `[B]`, how many of each row's last items are candidates. They see the
+            history and themselves, never each other.
+        max_attn_len: If positive, how many ranks away an item sees.
+        contextual_len: How many of each row's first items are context. They share one rank, and
+            see the whole history.
+        position_bias: `[2 * reach + 1]`, read at `reach + clamp(j - i, -reach, reach)`.
+        time_bias: `[129]`, read at `floor(ln(max(|query_times_i - timestamps_j|, 1)) / 0.301)`,
+            at most 128.
+        timestamps: Integer times, one for each key.
+        query_times: Integer times, one for each query: when the item after it is asked for.
+        query_offsets: `[B + 1]`, if q holds only each row's last items, as when scoring against
+            cached keys. The result then has q's items.
+    """
+    biases = (position_bias, time_bias, timestamps, query_times)
+    options = (alpha, scale, causal, max_attn_len, contextual_len, kernel_name(kernel))
+    return _operator(q, k, v, offsets, query_offsets, num_targets, *biases, *options)

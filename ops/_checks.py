@@ -1,0 +1,153 @@
+"""Argument checks shared by the operators.
+
+`check_*` functions look at shapes, dtypes and devices only, so fake implementations call them
+too. `read_*` functions look at contents, which costs a sync on a GPU.
+"""
+
+import os
+
+import torch
+from torch import Tensor
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def known(condition: bool) -> bool:
+    """`condition`, or False where it depends on a size that a trace cannot know."""
+    if type(condition) is bool:
+        return condition
+    # Imported late because it brings sympy, which is slow to import.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def checks_contents(tensor: Tensor, asked: bool = False) -> bool:
+    """Whether to read `tensor`'s contents: on a CPU, when `asked`, or under JAGGED_CHECK=1."""
+    if tensor.is_cpu:
+        return True
+    if asked or os.environ.get("JAGGED_CHECK") == "1":
+        return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return False
+
+
+def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.device != like.device:
+        raise ValueError(f"{name} must be on {like.device} with the data, got {tensor.device}")
+
+
+def check_dtype(name: str, tensor: Tensor, like: Tensor) -> None:
+    """Check that `tensor` has `like`'s dtype and device."""
+    if tensor.dtype != like.dtype:
+        raise TypeError(f"{name} must be {like.dtype} like the other data, got {tensor.dtype}")
+    check_device(name, tensor, like)
+
+
+def check_floating(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+
+
+def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
+    """Check `tensor`'s shape. A string names an axis of any size; a last `...` allows more axes."""
+    shape = tensor.shape
+    open_ended = bool(expected) and isinstance(expected[-1], str) and expected[-1] == "..."
+    axes = expected[:-1] if open_ended else expected
+    fits = len(shape) >= len(axes) if open_ended else len(shape) == len(axes)
+    for size, wanted in zip(shape, axes, strict=False):
+        fits = fits and (isinstance(wanted, str) or not known(size != wanted))
+    if not fits:
+        listed = ", ".join(map(str, expected))
+        raise ValueError(f"{name} must have shape [{listed}], got {list(shape)}")
+
+
+def check_count(name: str, count: int | None) -> None:
+    if count is not None and known(count < 0):
+        raise ValueError(f"{name} must not be negative, got {count}")
+
+
+def check_indices(name: str, indices: Tensor, like: Tensor, *shape: int | str) -> None:
+    """Check that `indices` is an int32 or int64 tensor of `shape` on `like`'s device."""
+    if indices.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must be torch.int32 or torch.int64, got {indices.dtype}")
+    check_shape(name, indices, *shape)
+    check_device(name, indices, like)
+
+
+def check_offsets(name: str, offsets: Tensor, like: Tensor, batch: int | None = None) -> int:
+    """Check the form of `offsets`, which must describe `batch` rows if given; return that count."""
+    if offsets.dtype not in INDEX_DTYPES or offsets.ndim != 1 or offsets.device != like.device:
+        check_indices(name, offsets, like, "B + 1")
+    rows = offsets.shape[0] - 1
+    if known(rows < 0):
+        raise ValueError(f"{name} must hold at least the leading 0, got an empty tensor")
+    if batch is not None and known(rows != batch):
+        raise ValueError(f"{name} must describe a batch of {batch} rows, got {rows}")
+    return rows
+
+
+def check_jagged(
+    values: Tensor, offsets: Tensor, names: tuple[str, str] = ("values", "offsets")
+) -> int:
+    """Check the form of a jagged tensor; return its batch size."""
+    if values.ndim == 0:
+        check_shape(names[0], values, "total", "...")
+    return check_offsets(names[1], offsets, values)
+
+
+def check_fits(name: str, dtype: torch.dtype, total: int) -> None:
+    """Check that offsets of `dtype` can count `total` items."""
+    if dtype == torch.int32 and total >= 2**31:
+        raise ValueError(f"{name} must be torch.int64 to count {total} items, got torch.int32")
+
+
+def read_offsets(name: str, offsets: Tensor, total: int | None) -> Tensor:
+    """Check that `offsets` rise from 0 to `total` (anywhere if None); return them on the CPU."""
+    host = offsets.cpu()
+    first, last = int(host[0]), int(host[-1])
+    if first != 0:
+        raise ValueError(f"{name} must start at 0, got {first}")
+    falls = host[1:] < host[:-1]
+    if falls.any():
+        row = int(falls.nonzero()[0])
+        raise ValueError(
+            f"{name} must never decrease, got {int(host[row])} then {int(host[row + 1])} "
+            f"at row {row}"
+        )
+    if total is not None and last != total:
+        raise ValueError(f"{name} must end at the number of items, {total}, got {last}")
+    return host
+
+
+def verify_offsets(name: str, offsets: Tensor, total: int, asked: bool = False) -> None:
+    """Check that `offsets` can count `total` items, and their contents where that is due."""
+    check_fits(name, offsets.dtype, total)
+    if checks_contents(offsets, asked):
+        read_offsets(name, offsets, total)
+
+
+def read_lengths(name: str, lengths: Tensor, total: int | None = None) -> Tensor:
+    """Check that `lengths` are not negative and add up to `total`; return them on the CPU."""
+    host = lengths.cpu()
+    if host.numel() and int(host.min()) < 0:
+        raise ValueError(
+            f"{name} must not be negative, got {int(host.min())} at row {int(host.argmin())}"
+        )
+    if total is not None and int(host.sum()) != total:
+        raise ValueError(
+            f"{name} must add up to the number of items, {total}, got {int(host.sum())}"
+        )
+    return host
+
+
+def check_range(name: str, low: int, high: int, size: int) -> None:
+    """Check that indices whose extremes are `low` and `high` lie in `[0, size)`."""
+    if low < 0 or high >= size:
+        raise IndexError(f"{name} must lie in [0, {size}), got {low if low < 0 else high}")
+
+
+def verify_indices(name: str, indices: Tensor, size: int, asked: bool = False) -> None:
+    """Check that `indices` lie in `[0, size)`, where reading them is due."""
+    if indices.numel() and checks_contents(indices, asked):
+        low, high = torch.stack(indices.aminmax()).tolist()
+        check_range(name, low, high, size)

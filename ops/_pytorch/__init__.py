@@ -1,0 +1,1 @@
+"""The PyTorch back end: any device, any dtype, memory in proportion to the data."""

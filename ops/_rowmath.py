@@ -1,0 +1,1 @@
+"""Operators for maths within rows."""

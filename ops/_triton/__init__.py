@@ -1,0 +1,1 @@
+"""The Triton back end. Its modules are imported on first use."""

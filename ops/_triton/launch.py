@@ -1,0 +1,129 @@
+"""Launching kernels: on the data's device, on its current stream, at a small cost to the host."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Triton's own launch spends most of its time working out which compiled kernel to run. With these
+# versions, whose launchers take the arguments used below, that answer is remembered here.
+_DIRECT = triton.__version__.startswith(("3.6.", "3.7."))
+_MOST_VARIANTS = 1024
+
+
+class Launcher:
+    """A Triton kernel, called as `kernel(programs, *arguments, **constants)`.
+
+    Its parameters come in this order:
+
+    1. `tl.tensor`: tensors, TMA descriptors or None. The first is always a tensor.
+    2. `tl.int64` or `tl.float32`, at least one: sizes and scalars. They never cause a compile.
+    3. `tl.tensor`: column strides. Triton compiles for 1, multiples of 16 and the rest.
+    4. `tl.constexpr`: passed by keyword, as are `num_warps` and `num_stages`.
+
+    The grid has one axis, as the others stop at 65,535.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
+        scalar = [kind is tl.int64 or kind is tl.float32 for kind in kinds.values()]
+        self._pointers = scalar.index(True)
+        self._strides = self._pointers + sum(scalar)
+        assert all(scalar[self._pointers : self._strides]), "scalars must stand together"
+        self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
+        self._variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        scalars = list(kinds)[self._pointers : self._strides]
+        self.jit = triton.jit(function, do_not_specialize=scalars)
+
+    def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
+        if not programs:
+            return
+        device = args[0].get_device()
+        if device < 0:
+            self.jit[(programs,)](*args, **constants)
+        elif device == torch._C._cuda_getDevice():
+            self._launch(device, programs, args, constants)
+        else:
+            with torch.cuda.device(device):
+                self._launch(device, programs, args, constants)
+
+    def _launch(
+        self, device: int, programs: int, args: tuple[Any, ...], constants: dict[str, Any]
+    ) -> None:
+        traits = [device, *args[self._strides :], *constants.items()]
+        pointers = []
+        for pointer in args[: self._pointers]:
+            if isinstance(pointer, Tensor):
+                dtype, pointer = pointer.dtype, pointer.data_ptr()
+                traits.append((dtype, pointer & 15))
+            elif pointer is None:
+                traits.append(None)
+            else:
+                traits.append((pointer.base.dtype, *pointer.block_shape, None))
+            pointers.append(pointer)
+        key = tuple(traits)
+        variant = self._variants.get(key)
+        if variant is not None:
+            run, setup, tail = variant
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(programs, 1, 1, stream, *setup, *pointers, *args[self._pointers :], *tail)
+            return
+        compiled = self.jit[(programs,)](*args, **constants)
+        if _DIRECT and compiled is not None:
+            if len(self._variants) >= _MOST_VARIANTS:
+                self._variants.clear()
+            setup = (compiled.function, compiled.packed_metadata, None, None, None)
+            tail = [constants.get(name) for name in self._constants]
+            self._variants[key] = (compiled.run, setup, tail)
+
+
+def cdiv(size: int, block: int) -> int:
+    """`size / block`, rounded up. `triton.cdiv` costs the host a microsecond or two."""
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least power of two that is at least `size`, and at least 1."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def alignment(*strides: int) -> int:
+    """The `ALIGN` constant for `aligned`: the power of two, up to 16, that divides all strides."""
+    return math.gcd(16, *strides)
+
+
+@triton.jit
+def aligned(stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """`stride`, in a form that shows the compiler how wide its loads may be."""
+    return stride // ALIGN * ALIGN
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """The `input_precision` for `tl.dot`: TF32 only where torch's own setting allows it."""
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "ieee"
+
+
+@functools.cache
+def _properties(device: int) -> tuple[bool, int]:
+    if device < 0:  # The interpreter follows Hopper's paths, on a small grid.
+        return True, 2
+    properties = torch.cuda.get_device_properties(device)
+    return properties.major == 9, properties.multi_processor_count
+
+
+def is_hopper(tensor: Tensor) -> bool:
+    """Whether the device has TMA and 227 KB of shared memory. Others are held to 99 KB."""
+    return _properties(tensor.get_device())[0]
+
+
+def processors(tensor: Tensor) -> int:
+    """The device's number of multiprocessors."""
+    return _properties(tensor.get_device())[1]
