@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -10,9 +10,35 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=8, derandomize=True, **COMMON)
+# Shrinking takes minutes in the interpreter, so only the long profile does it.
+settings.register_profile(
+    "quick", max_examples=8, derandomize=True, phases=[Phase.explicit, Phase.generate], **COMMON
+)
 settings.register_profile("long", max_examples=150, derandomize=True, **COMMON)
 settings.load_profile("quick")
+
+
+def speed_up_interpreter():
+    """The interpreter patches `triton.language` at every helper call; once a launch is enough."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        origin = function.__globals__["__name__"].startswith("triton.")
+        if origin not in patched:
+            patched.add(origin)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+if not torch.cuda.is_available():
+    speed_up_interpreter()
 
 
 def pytest_collection_modifyitems(items):

@@ -23,6 +23,7 @@ class _Tiles(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
+    held: tuple[int, ...] = ()  # Which operands stay in registers, counting from q
 
 
 def _tiles(task: str, like: Tensor, width: int, biased: bool) -> _Tiles:
@@ -96,7 +97,11 @@ class _Problem:
         heights = [(self.q, tiles.queries), (self.k, tiles.keys), (self.v, tiles.keys)]
         heights += [(x, tiles.queries) for x in by_query] + [(x, tiles.keys) for x in by_key]
         operands, tma = descriptors(
-            *((x, height, self.widths[x.shape[2]]) for x, height in heights), wanted=tiles.tma
+            *(
+                (x, height, self.widths[x.shape[2]], place in tiles.held)
+                for place, (x, height) in enumerate(heights)
+            ),
+            wanted=tiles.tma,
         )
         strides = [stride for x, _ in heights for stride in x.stride()[:2]]
         kernel(

@@ -9,9 +9,11 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import aligned, is_hopper
+
+_SPAN = tl.constexpr(2**30)
 
 
 def unit_step(values: Tensor) -> Tensor:
@@ -31,12 +33,42 @@ def suits_tma(*tensors: Tensor) -> bool:
     return is_hopper(tensors[0])
 
 
-def descriptors(*operands: tuple[Tensor, int, int], wanted: bool) -> tuple[list[Any], bool]:
-    """Kernel arguments for `(tensor, tile height, tile width)`s, and whether they use TMA."""
-    tensors = [tensor for tensor, _, _ in operands]
+def _row_descriptor(
+    tensor: Tensor, items: int, columns: int, held: bool = False
+) -> TensorDescriptor:
+    """A descriptor whose bounds check can be laid on any row's end.
+
+    Items are addressed by three axes. The last is `_SPAN` long and indexed back from its end, so
+    the hardware checks it; the second adds the row's end; and the first, whose stride wraps
+    around 2**64, takes `_SPAN` items off again.
+
+    A tile that is `held` has its head axis last, which makes Triton keep it in registers.
+    """
+    (_, heads, width), (stride, head_stride, _) = tensor.shape, tensor.stride()
+    axes = [(heads, head_stride, 1), (_SPAN.value, stride, items)][:: -1 if held else 1]
+    outer = [(_SPAN.value + 1, 2**34 - stride, 1), (_SPAN.value + 1, stride, 1)]
+    return TensorDescriptor(
+        tensor, *map(list, zip(*outer, *axes, (width, 1, columns), strict=True))
+    )
+
+
+def descriptors(*operands: tuple[Any, ...], wanted: bool) -> tuple[list[Any], bool]:
+    """Kernel arguments for each `(tensor, tile height, tile width)`, and whether they use TMA."""
+    tensors = [operand[0] for operand in operands]
     if not (wanted and suits_tma(*tensors)):
         return tensors, False
-    return [create_ragged_descriptor(x, [items, 1, width]) for x, items, width in operands], True
+    return [_row_descriptor(*operand) for operand in operands], True
+
+
+@triton.jit
+def _coordinates(
+    descriptor: tl.tensor, start: tl.tensor, length: tl.tensor, first: tl.tensor, head: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    end, item = (start + length).to(tl.int32), _SPAN - length + first
+    if descriptor.block_shape[2] == 1:
+        return end, head, item
+    else:
+        return end, item, head
 
 
 @triton.jit
@@ -56,7 +88,7 @@ def _places(
     items, columns = tl.arange(0, ITEMS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
     corner = operand[0] + ((start + first) * stride + head * aligned(operand[2], ALIGN))
     mask = items < length - first
-    if WIDTH % COLUMNS != 0 or WIDTH == 0:
+    if WIDTH // COLUMNS * COLUMNS != WIDTH or WIDTH == 0:
         mask &= columns < WIDTH
     return corner + (items.to(tl.int64) * stride + columns), mask
 
@@ -77,8 +109,8 @@ def load_tile(
 ) -> tl.tensor:
     """The `[ITEMS, COLUMNS]` tile at `(first, column)` of the row of `length` items at `start`."""
     if TMA:
-        tile = load_ragged(operand[0], start.to(tl.int32), length, [first, head, column])
-        return tile.reshape(ITEMS, COLUMNS)
+        end, second, third = _coordinates(operand[0], start, length, first, head)
+        return operand[0].load([_SPAN, end, second, third, column]).reshape(ITEMS, COLUMNS)
     else:
         places, mask = _places(
             operand, start, length, first, head, column, ITEMS, COLUMNS, WIDTH, ALIGN
@@ -100,8 +132,9 @@ def store_tile(
 ) -> None:
     """Write a tile as wide as the operand."""
     if TMA:
-        block = tile.to(operand[0].dtype).reshape(tile.shape[0], 1, tile.shape[1])
-        store_ragged(operand[0], start.to(tl.int32), length, [first, head, 0], block)
+        end, second, third = _coordinates(operand[0], start, length, first, head)
+        block = tile.to(operand[0].dtype).reshape(1, 1, 1, tile.shape[0], tile.shape[1])
+        operand[0].store([_SPAN, end, second, third, 0], block)
     else:
         places, mask = _places(
             operand, start, length, first, head, 0, tile.shape[0], tile.shape[1], WIDTH, ALIGN
