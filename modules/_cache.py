@@ -1,0 +1,45 @@
+"""The keys and values that an HSTU layer computed for a batch of histories."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from jagged._tensor import wrap
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """One layer's memory of B histories, made by `encode` and `append`, which never change one.
+
+    `k` is `[total, H, Dqk]` and `v` is `[total, H, Dv]`, in the rows of `offsets [B + 1]`.
+    `timestamps` is `[total]`, or empty if the layer read none.
+    """
+
+    k: Tensor
+    v: Tensor
+    offsets: Tensor
+    timestamps: Tensor
+
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> KVCache:
+        """The same cache on `device`."""
+        parts = (self.k, self.v, self.offsets, self.timestamps)
+        return KVCache(*(part.to(device, non_blocking=non_blocking) for part in parts))
+
+    def select(self, indices: Tensor) -> KVCache:
+        """The histories that `indices` name, which may repeat. Syncs once."""
+        k = wrap(self.k, self.offsets).select(indices)
+        total = k.values.shape[0]
+        v = wrap(self.v, self.offsets).select(indices, total=total)
+        times = self.timestamps
+        if times.shape[0]:
+            times = wrap(times, self.offsets).select(indices, total=total).values
+        return KVCache(k.values, v.values, k.offsets, times)
+
+
+# Saved files and graphs hold this name.
+KVCache.__module__ = "jagged.modules"
+torch.export.register_dataclass(KVCache, serialized_type_name="jagged.modules.KVCache")
+torch.serialization.add_safe_globals([KVCache])

@@ -1,0 +1,227 @@
+"""The HSTU layer."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jagged import JaggedTensor, Kernel
+from jagged._tensor import _check_type
+from jagged.ops._attention import TIME_BUCKETS, Spec
+from jagged.ops._backend import kernel_name
+from jagged.ops._cached_layer import cached_hstu_layer
+from jagged.ops._layer import Weights, hstu_layer
+
+from ._cache import KVCache
+
+# What generative-recommenders' STULayer calls each parameter.
+_STU_NAMES = {
+    "_input_norm_weight": "input_norm_weight",
+    "_input_norm_bias": "input_norm_bias",
+    "_uvqk_weight": "uvqk_weight",
+    "_uvqk_beta": "uvqk_bias",
+    "_output_norm_weight": "output_norm_weight",
+    "_output_norm_bias": "output_norm_bias",
+    "_output_weight": "output_weight",
+}
+
+
+def check_sizes(least: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, numbers.Integral):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < least:
+            raise ValueError(f"{name} must be at least {least}, got {size}")
+
+
+def _parameter(*shape: int, present: bool) -> nn.Parameter | None:
+    return nn.Parameter(torch.empty(shape)) if present else None
+
+
+class HSTULayer(nn.Module):
+    """One HSTU block, from rows of `[length, dim]` to the same. With Triton it never syncs.
+
+    With a the attention of q, k and v, the two forms are
+
+    - "production": `u, v, q, k = LN(x) W + b`, SiLU on u, `x + dropout([u, a, u * LN(a)]) Wo`.
+      It loads the state dict of generative-recommenders' `STULayer`.
+    - "paper": `u, v, q, k = SiLU(LN(x) W)`, `x + dropout(u * LN(a)) Wo + bo`. Its norms learn
+      nothing, and its attention has a learned position and time bias.
+
+    The matmuls run in the autocast dtype, or else in the narrower of x's and the weights'. The
+    result has x's dtype.
+
+    Args:
+        attention_dim: The size of a head of q and k.
+        hidden_dim: The size of a head of u and v.
+        scale: The constant that multiplies the attention's result.
+        causal, max_attn_len, contextual_len: The mask, as in `jagged.ops.hstu_attention`.
+        max_distance: Items further apart than this share the paper form's last position bias.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        attention_dim: int,
+        hidden_dim: int,
+        *,
+        scale: float = 1 / 200,
+        dropout: float = 0.0,
+        form: str = "production",
+        causal: bool = True,
+        max_attn_len: int = 0,
+        contextual_len: int = 0,
+        max_distance: int = 256,
+    ) -> None:
+        super().__init__()
+        check_sizes(
+            1, dim=dim, num_heads=num_heads, attention_dim=attention_dim, hidden_dim=hidden_dim
+        )
+        check_sizes(
+            0, max_attn_len=max_attn_len, contextual_len=contextual_len, max_distance=max_distance
+        )
+        if form not in ("production", "paper"):
+            raise ValueError(f'form must be "production" or "paper", got {form!r}')
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must lie in [0, 1), got {dropout}")
+        self.dim, self.num_heads = int(dim), int(num_heads)
+        self.attention_dim, self.hidden_dim = int(attention_dim), int(hidden_dim)
+        self.scale, self.dropout, self.form = float(scale), float(dropout), form
+        self.causal, self.max_attn_len = bool(causal), int(max_attn_len)
+        self.contextual_len = int(contextual_len)
+        paper, hidden = form == "paper", num_heads * hidden_dim
+        self.alpha = 1.0 if paper else self.attention_dim**-0.5
+        projected = 2 * (hidden + num_heads * attention_dim)
+        self.input_norm_weight = _parameter(dim, present=not paper)
+        self.input_norm_bias = _parameter(dim, present=not paper)
+        self.uvqk_weight = nn.Parameter(torch.empty(dim, projected))
+        self.uvqk_bias = _parameter(projected, present=not paper)
+        self.output_norm_weight = _parameter(hidden, present=not paper)
+        self.output_norm_bias = _parameter(hidden, present=not paper)
+        self.output_weight = nn.Parameter(torch.empty(hidden if paper else 3 * hidden, dim))
+        self.output_bias = _parameter(dim, present=paper)
+        self.position_bias = _parameter(2 * max_distance + 1, present=paper)
+        self.time_bias = _parameter(TIME_BUCKETS, present=paper)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        normal = ("uvqk_weight", "position_bias", "time_bias") if self.form == "paper" else ()
+        for name, parameter in self.named_parameters(recurse=False):
+            if name in normal:
+                nn.init.normal_(parameter, std=0.02)
+            elif parameter.ndim == 2:
+                nn.init.xavier_uniform_(parameter)
+            else:
+                nn.init.constant_(parameter, 1 if name.endswith("weight") else 0)
+
+    def forward(
+        self,
+        x: JaggedTensor,
+        num_targets: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> JaggedTensor:
+        """Run the layer on rows whose last `num_targets [B]` items are candidates.
+
+        `timestamps` and `query_times` are `[total]` integers: when each item happened, and when
+        the one after it is asked for. Without them the paper form has only its position bias. The
+        production form does not read them.
+        """
+        _check_type("x", x, JaggedTensor)
+        offsets, seed = x.offsets, None
+        if self.training and self.dropout:
+            seed = torch.randint_like(offsets[:1], 2**62, dtype=torch.int64)
+        attention = self._attention(offsets, num_targets, timestamps, query_times)
+        kernel = kernel_name(Kernel.AUTO)
+        results = hstu_layer(x.values, *self._weights(), seed, *attention, self.dropout, kernel)
+        return x.with_values(results[0])
+
+    def encode(
+        self,
+        history: JaggedTensor,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> tuple[JaggedTensor, KVCache]:
+        """Return the output for `history`, and its cache.
+
+        Like `append` and `score`, it is for inference: it has no dropout and no gradient.
+        """
+        _check_type("history", history, JaggedTensor)
+        return self._cached(None, history, timestamps, query_times, False)
+
+    def append(
+        self,
+        cache: KVCache,
+        events: JaggedTensor,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> tuple[JaggedTensor, KVCache]:
+        """Return the output for `events`, which follow the cached histories, and a longer cache."""
+        _check_type("cache", cache, KVCache)
+        _check_type("events", events, JaggedTensor)
+        if self.contextual_len:
+            raise ValueError(
+                f"contextual_len must be 0 to append, got {self.contextual_len}: context items see "
+                "the whole history, so new events change them; encode the history again"
+            )
+        return self._cached(cache, events, timestamps, query_times, False)
+
+    def score(
+        self,
+        cache: KVCache,
+        candidates: JaggedTensor,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> JaggedTensor:
+        """Return what `forward` gives `candidates` as the targets after the cached histories."""
+        _check_type("cache", cache, KVCache)
+        _check_type("candidates", candidates, JaggedTensor)
+        return self._cached(cache, candidates, timestamps, query_times, True)[0]
+
+    def _cached(
+        self,
+        cache: KVCache | None,
+        x: JaggedTensor,
+        timestamps: Tensor | None,
+        query_times: Tensor | None,
+        candidates: bool,
+    ) -> tuple[JaggedTensor, KVCache]:
+        if not self.causal:
+            raise ValueError(
+                "causal must be True to use a cache, got False: a history that sees later items "
+                "cannot be encoded before them"
+            )
+        past = (None,) * 4 if cache is None else (cache.k, cache.v, cache.offsets, cache.timestamps)
+        attention = self._attention(x.offsets, None, timestamps, query_times)
+        kernel = kernel_name(Kernel.AUTO)
+        parts = cached_hstu_layer(x.values, *self._weights(), *past, *attention, candidates, kernel)
+        return x.with_values(parts[0]), KVCache(parts[1], parts[2], parts[3], parts[4])
+
+    def _weights(self) -> list[Tensor | None]:
+        return [getattr(self, name) for name in Weights._fields]
+
+    def _attention(
+        self,
+        offsets: Tensor,
+        num_targets: Tensor | None,
+        timestamps: Tensor | None,
+        query_times: Tensor | None,
+    ) -> tuple[Any, ...]:
+        """The operators' arguments that describe the attention and the form."""
+        biases = (self.position_bias, self.time_bias, timestamps, query_times)
+        mask = (self.causal, self.max_attn_len, self.contextual_len)
+        spec = Spec(offsets, None, num_targets, *biases, self.alpha, self.scale, *mask)
+        return *spec, self.num_heads, self.attention_dim, self.hidden_dim, self.form == "paper"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        for theirs, ours in _STU_NAMES.items():
+            if prefix + theirs in state_dict:
+                state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        names = ["dim", "num_heads", "attention_dim", "hidden_dim", "scale", "dropout", "form"]
+        names += ["causal", "max_attn_len", "contextual_len"]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

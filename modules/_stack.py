@@ -1,0 +1,154 @@
+"""Modules made of HSTU layers: a stack of them, and one that sees only recent items."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from jagged import JaggedTensor, Kernel
+from jagged._tensor import _check_type
+from jagged.ops._backend import kernel_name
+
+from ._cache import KVCache
+from ._hstu import HSTULayer, check_sizes
+
+
+class HSTUStack(nn.Module):
+    """Layers in turn, with the methods of `HSTULayer`. Its cache is a tuple of theirs.
+
+    It loads the state dict of generative-recommenders' `STUStack`.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(
+        self,
+        x: JaggedTensor,
+        num_targets: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> JaggedTensor:
+        for layer in self.layers:
+            x = layer(x, num_targets, timestamps, query_times)
+        return x
+
+    def encode(
+        self,
+        history: JaggedTensor,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> tuple[JaggedTensor, tuple[KVCache, ...]]:
+        """Return the output for `history`, and its cache."""
+        caches = []
+        for layer in self._cacheable():
+            history, cache = layer.encode(history, timestamps, query_times)
+            caches.append(cache)
+        return history, tuple(caches)
+
+    def append(
+        self,
+        cache: Sequence[KVCache],
+        events: JaggedTensor,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> tuple[JaggedTensor, tuple[KVCache, ...]]:
+        """Return the output for `events`, which follow the cached histories, and a longer cache."""
+        caches = []
+        for layer, past in self._paired(cache):
+            events, longer = layer.append(past, events, timestamps, query_times)
+            caches.append(longer)
+        return events, tuple(caches)
+
+    def score(
+        self,
+        cache: Sequence[KVCache],
+        candidates: JaggedTensor,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> JaggedTensor:
+        """Return what `forward` gives `candidates` as the targets after the cached histories."""
+        for layer, past in self._paired(cache):
+            candidates = layer.score(past, candidates, timestamps, query_times)
+        return candidates
+
+    def _cacheable(self) -> list[Any]:
+        for index, layer in enumerate(self.layers):
+            if not hasattr(layer, "encode"):
+                raise TypeError(
+                    f"layers[{index}] must have encode, append and score to use a cache, "
+                    f"got {type(layer).__name__}"
+                )
+        return list(self.layers)
+
+    def _paired(self, cache: Sequence[KVCache]) -> list[tuple[Any, KVCache]]:
+        layers = self._cacheable()
+        if not isinstance(cache, (tuple, list, Proxy)):
+            raise TypeError(f"cache must be a tuple of KVCaches, got {type(cache).__name__}")
+        if not isinstance(cache, Proxy) and len(cache) != len(layers):
+            raise ValueError(
+                f"cache must hold a KVCache for each of the {len(layers)} layers, got {len(cache)}"
+            )
+        return [(layer, cache[index]) for index, layer in enumerate(layers)]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        theirs = prefix + "_stu_layers."
+        for name in [name for name in state_dict if name.startswith(theirs)]:
+            state_dict[f"{prefix}layers.{name.removeprefix(theirs)}"] = state_dict.pop(name)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+# A leaf of traced graphs, where only a run tells whether `times` is None.
+@torch.fx.wrap
+def _recent_times(
+    times: Tensor | None, old: Tensor, recent: Tensor, context: int, total_old: int, kernel: str
+) -> Tensor | None:
+    if times is None:
+        return None
+    return torch.ops.jagged.split(times, old, recent, None, None, context, total_old, None, kernel)[
+        1
+    ]
+
+
+class L2Layer(nn.Module):
+    """Run `layer` on `[context, recent, targets]` of each row, and put the old items back as is.
+
+    `layer` is an `HSTULayer`, an `HSTUStack` or any module with their forward. `recent` is the
+    last `max_l2_len` items before the targets. `contextual_len` defaults to that of the HSTU layers
+    inside. There is no cache, as each new event moves the window and changes all items in it.
+    """
+
+    def __init__(
+        self, layer: nn.Module, max_l2_len: int, contextual_len: int | None = None
+    ) -> None:
+        super().__init__()
+        _check_type("layer", layer, nn.Module)
+        if contextual_len is None:
+            inner = (part for part in layer.modules() if isinstance(part, HSTULayer))
+            contextual_len = max((part.contextual_len for part in inner), default=0)
+        check_sizes(0, max_l2_len=max_l2_len, contextual_len=contextual_len)
+        self.layer = layer
+        self.max_l2_len, self.contextual_len = int(max_l2_len), int(contextual_len)
+
+    def forward(
+        self,
+        x: JaggedTensor,
+        num_targets: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        query_times: Tensor | None = None,
+        total: int | None = None,
+    ) -> JaggedTensor:
+        """As `HSTULayer.forward`. Syncs once without `total`, the number of old items."""
+        _check_type("x", x, JaggedTensor)
+        context = self.contextual_len
+        parts = x.split_l2(self.max_l2_len, context, num_targets, total=total)
+        old, recent = parts[0], parts[1]
+        cut = (old.offsets, recent.offsets, context, old.values.size(0), kernel_name(Kernel.AUTO))
+        times = _recent_times(timestamps, *cut), _recent_times(query_times, *cut)
+        return old.concat_l2(self.layer(recent, num_targets, *times), context)
+
+    def extra_repr(self) -> str:
+        return f"max_l2_len={self.max_l2_len}, contextual_len={self.contextual_len}"

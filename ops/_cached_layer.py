@@ -1,0 +1,124 @@
+"""The HSTU layer on new items that follow cached keys and values. It has no backward."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _checks as checks
+from ._attention import SPEC_SCHEMA, Spec, attend, check_spec, verify_spec
+from ._concat import concat
+from ._dropout import Dropout
+from ._layer import AUTOCAST, FORM_SCHEMA, WEIGHTS_SCHEMA, Layer, Weights, timed
+from ._library import define
+
+
+class _Cache(NamedTuple):
+    k: Tensor
+    v: Tensor
+    offsets: Tensor
+    timestamps: Tensor  # int64, and empty if the layer read no times.
+
+
+def _check_cache(cache: _Cache, layer: Layer, spec: Spec) -> None:
+    checks.check_shape("cache.k", cache.k, "total", layer.heads, layer.dqk)
+    total = cache.k.shape[0]
+    checks.check_shape("cache.v", cache.v, total, layer.heads, layer.dv)
+    for name, part in (("cache.k", cache.k), ("cache.v", cache.v)):
+        checks.check_device(name, part, layer.x)
+        if part.dtype != layer.dtype:
+            raise TypeError(
+                f"{name} must be {layer.dtype}, in which this call computes, got {part.dtype}"
+            )
+    checks.check_offsets("cache.offsets", cache.offsets, layer.x, spec.offsets.shape[0] - 1)
+    checks.check_indices("cache.timestamps", cache.timestamps, layer.x, "total")
+    if checks.known(cache.timestamps.shape[0] != (0 if spec.timestamps is None else total)):
+        raise ValueError(
+            "timestamps must be given in all calls on a cache or in none, got "
+            + ("none now" if spec.timestamps is None else "a cache without them")
+        )
+
+
+def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, _Cache | None]:
+    """Return the layer, the attention of the new items alone, and the cache before them."""
+    x, (heads, dqk, dv, paper, _, kernel) = args[0], args[25:]
+    layer = Layer(x, Weights(*args[1:9]), heads, dqk, dv, paper, kernel)
+    spec = timed(Spec(*args[13:25]))
+    layer.check()
+    check_spec(spec, x, x.shape[0], x.shape[0])
+    if args[9] is None:
+        return layer, spec, None
+    cache = _Cache(*args[9:13])
+    _check_cache(cache, layer, spec)
+    return layer, spec, cache
+
+
+def _fake(*args: Any) -> tuple[Tensor, ...]:
+    layer, spec, cache = _parse(args)
+    x, total, index = layer.x, layer.x.shape[0], spec.offsets.dtype
+    if cache is not None:
+        total, index = total + cache.k.shape[0], torch.promote_types(index, cache.offsets.dtype)
+    return (
+        x.new_empty(x.shape),
+        x.new_empty((total, layer.heads, layer.dqk), dtype=layer.dtype),
+        x.new_empty((total, layer.heads, layer.dv), dtype=layer.dtype),
+        x.new_empty(spec.offsets.shape, dtype=index),
+        x.new_empty(0 if spec.timestamps is None else total, dtype=torch.int64),
+    )
+
+
+def _extend(cache: _Cache, new: _Cache, with_times: bool, kernel: str) -> _Cache:
+    checks.verify_offsets("cache.offsets", cache.offsets, cache.k.shape[0])
+    sides = (cache.offsets, new.offsets, None, None, None, kernel)
+    k, offsets = concat(cache.k, new.k, *sides)
+    times = new.timestamps
+    if with_times:
+        times = concat(cache.timestamps.long(), times, *sides)[0]
+    return _Cache(k, concat(cache.v, new.v, *sides)[0], offsets, times)
+
+
+def _run(*args: Any) -> tuple[Tensor, ...]:
+    layer, spec, past = _parse(args)
+    x, offsets, times, candidates = layer.x, spec.offsets, spec.timestamps, args[-2]
+    verify_spec(spec, x.shape[0], x.shape[0])
+    out, uvqk = layer.project()
+    q, k, v = layer.qkv(uvqk)
+    new = _Cache(
+        k, v, offsets, x.new_empty(0, dtype=torch.int64) if times is None else times.long()
+    )
+    if past is None:
+        cache = _Cache(*(part.clone(memory_format=torch.contiguous_format) for part in new))
+    else:
+        cache = _extend(past, new, times is not None, layer.kernel)
+    spec = spec._replace(
+        offsets=cache.offsets,
+        query_offsets=None if past is None else offsets,
+        num_targets=offsets.diff() if candidates else None,
+        timestamps=None if times is None else cache.timestamps,
+    )
+    layer.finish(out, uvqk, attend(q, cache.k, cache.v, spec, layer.kernel), Dropout(None, 0))
+    return out, *cache
+
+
+def _detach_cache(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _no_backward(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError(
+        "encode, append and score have no gradient; train through forward with num_targets"
+    )
+
+
+# The attention's arguments describe the new items alone, which are all targets if `candidates`.
+# Returns their output, and the cache with them appended.
+cached_hstu_layer = define(
+    f"cached_hstu_layer(Tensor x, {WEIGHTS_SCHEMA}, Tensor? cache_k, Tensor? cache_v, "
+    f"Tensor? cache_offsets, Tensor? cache_timestamps, {SPEC_SCHEMA}, {FORM_SCHEMA}, "
+    "bool candidates, str kernel) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run,
+    _fake,
+    backward=_no_backward,
+    save=_detach_cache,
+    autocast=AUTOCAST,
+)

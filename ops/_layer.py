@@ -1,0 +1,279 @@
+"""The HSTU layer as one operator, and its backward as another.
+
+The forward keeps the projection and the attention's result. The backward recomputes the two
+matmuls' left operands, in the passes that read their gradients.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from . import _checks as checks
+from ._attention import SPEC_SCHEMA, Spec, attend, attend_backward, check_spec, verify_spec
+from ._backend import Backends, backward_kernel
+from ._dropout import Dropout
+from ._library import define, lower, no_second_derivative
+
+NORMS = Backends("norms")
+EPS = 1e-6
+
+
+class Weights(NamedTuple):
+    """A layer's parameters besides the bias tables. Each form lacks some."""
+
+    input_norm_weight: Tensor | None
+    input_norm_bias: Tensor | None
+    uvqk_weight: Tensor
+    uvqk_bias: Tensor | None
+    output_norm_weight: Tensor | None
+    output_norm_bias: Tensor | None
+    output_weight: Tensor
+    output_bias: Tensor | None
+
+
+WEIGHTS_SCHEMA = (
+    "Tensor? input_norm_weight, Tensor? input_norm_bias, Tensor uvqk_weight, Tensor? uvqk_bias, "
+    "Tensor? output_norm_weight, Tensor? output_norm_bias, Tensor output_weight, "
+    "Tensor? output_bias"
+)
+FORM_SCHEMA = "int num_heads, int attention_dim, int hidden_dim, bool paper"
+# For operators whose arguments start with x and the weights. As x keeps its dtype, so does the sum
+# of the residuals.
+AUTOCAST = lower(3, 4, 7)
+
+
+class Layer:
+    """The steps of a layer on `x`, on either side of its attention."""
+
+    def __init__(
+        self, x: Tensor, weights: Weights, heads: int, dqk: int, dv: int, paper: bool, kernel: str
+    ) -> None:
+        self.x, self.weights, self.paper, self.kernel = x, weights, paper, kernel
+        self.heads, self.dqk, self.dv = heads, dqk, dv
+        self.hidden = heads * dv  # The widths of u, of the projection and of the gate's result.
+        self.projected = 2 * heads * (dv + dqk)
+        self.gated = self.hidden if paper else 3 * self.hidden
+        narrower = x.element_size() < weights.uvqk_weight.element_size()
+        self.dtype = x.dtype if narrower else weights.uvqk_weight.dtype
+
+    def check(self) -> None:
+        x, weights = self.x, self.weights
+        dim = weights.uvqk_weight.shape[0] if weights.uvqk_weight.ndim else 0
+        checks.check_floating("x", x)
+        checks.check_shape("x", x, "total", dim)
+        if torch.float64 in (x.dtype, weights.uvqk_weight.dtype):
+            checks.check_dtype("x", x, weights.uvqk_weight)
+        shapes = (
+            *((dim,), (dim,), (dim, self.projected), (self.projected,)),
+            *((self.hidden,), (self.hidden,), (self.gated, dim), (dim,)),
+        )
+        device = x.device
+        for name, weight, shape in zip(Weights._fields, weights, shapes, strict=True):
+            if weight is not None and (weight.shape != shape or weight.device != device):
+                checks.check_shape(name, weight, *shape)
+                checks.check_device(name, weight, x)
+
+    def new(self, *dims: int) -> Tensor:
+        """A tensor with x's items, in the dtype of the matmuls."""
+        return self.x.new_empty((self.x.shape[0], *dims), dtype=self.dtype)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+
+    def _norms(self, like: Tensor) -> ModuleType:
+        return NORMS.choose(self.kernel, like)
+
+    def _split(self, vqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        total, width = vqk.shape[0], self.heads * self.dqk
+        v, q, k = vqk.split_with_sizes((self.hidden, width, width), 1)
+        shape = (total, self.heads, self.dqk)
+        return q.view(shape), k.view(shape), v.view(total, self.heads, self.dv)
+
+    def qkv(self, uvqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        vqk = uvqk[:, self.hidden :]
+        return self._split(silu(vqk) if self.paper else vqk)
+
+    def project(self) -> tuple[Tensor, Tensor]:
+        """Return the output as begun, x plus its bias, and the projection before any SiLU."""
+        x, weights = self.x.contiguous(), self.weights
+        out, normed = torch.empty_like(x), self.new(x.shape[1])
+        self._norms(normed).normalize(normed, out, x, *weights[:2], weights.output_bias)
+        matrix = self._cast(weights.uvqk_weight)
+        if weights.uvqk_bias is None:
+            return out, torch.mm(normed, matrix)
+        return out, torch.addmm(self._cast(weights.uvqk_bias), normed, matrix)
+
+    def finish(self, out: Tensor, uvqk: Tensor, attention: Tensor, dropout: Dropout) -> None:
+        """Gate the attention's result, and add its projection to `out`."""
+        gated, matrix = self.new(self.gated), self._cast(self.weights.output_weight)
+        self._norms(gated).gate(gated, uvqk, attention.flatten(1), *self.weights[4:6], dropout)
+        if out.dtype == self.dtype:
+            out.addmm_(gated, matrix)
+        else:
+            out.add_(torch.mm(gated, matrix))
+
+    def backward(
+        self, grad: Tensor, uvqk: Tensor, attention: Tensor, spec: Spec, dropout: Dropout
+    ) -> tuple[Tensor | None, ...]:
+        """Return the gradients of x, the weights and the two bias tables."""
+        x, weights, hidden, norms = (
+            self.x.contiguous(),
+            self.weights,
+            self.hidden,
+            self._norms(uvqk),
+        )
+        grad = grad.contiguous()
+        upstream = self._cast(grad)
+        # Beside u's gradient, one buffer holds in turn the gradient of the gate's result, that
+        # result itself, and the gradients of v, q and k.
+        buffer = self.new(max(self.projected, hidden + self.gated))
+        gated = buffer[:, hidden : hidden + self.gated]
+        torch.mm(upstream, self._cast(weights.output_weight).t(), out=gated)
+        d_attention = torch.empty_like(attention)
+        d_output_norm = norms.gate_backward(
+            buffer,
+            d_attention.flatten(1),
+            gated,
+            uvqk,
+            attention.flatten(1),
+            *weights[4:6],
+            dropout,
+        )
+        d_output_weight = torch.mm(gated.t(), upstream)
+
+        d_uvqk, d_vqk = buffer[:, : self.projected], buffer[:, hidden : self.projected]
+        d_tables = attend_backward(
+            self._split(d_vqk), d_attention, *self.qkv(uvqk), spec, self.kernel
+        )
+        del d_attention, upstream
+        if self.paper:
+            torch.ops.aten.silu_backward.grad_input(d_vqk, uvqk[:, hidden:], grad_input=d_vqk)
+
+        normed, dx = torch.mm(d_uvqk, self._cast(weights.uvqk_weight).t()), torch.empty_like(x)
+        d_input_norm = norms.normalize_backward(dx, normed, grad, x, *weights[:2])
+        return (
+            *(dx, *d_input_norm, torch.mm(normed.t(), d_uvqk)),
+            None if weights.uvqk_bias is None else d_uvqk.sum(0),
+            *(*d_output_norm, d_output_weight),
+            None if weights.output_bias is None else grad.sum(0),
+            *d_tables,
+        )
+
+
+def timed(spec: Spec) -> Spec:
+    """`spec` without a time table that has no times to read, or times that have no table.
+
+    In a traced graph, whether times are given is known only here, when it runs.
+    """
+    if (spec.time_bias is None) == (spec.timestamps is None and spec.query_times is None):
+        return spec
+    return spec._replace(time_bias=None, timestamps=None, query_times=None)
+
+
+_SCHEMA = (
+    f"Tensor x, {WEIGHTS_SCHEMA}, Tensor? seed, {SPEC_SCHEMA}, {FORM_SCHEMA}, float dropout, "
+    "str kernel"
+)
+_TENSORS = 17
+_LEARNED = (*range(9), 13, 14)  # Where x, the weights and the bias tables stand.
+
+
+def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
+    x, seed, (heads, dqk, dv, paper, rate, kernel) = args[0], args[9], args[22:]
+    layer = Layer(x, Weights(*args[1:9]), heads, dqk, dv, paper, kernel)
+    spec = timed(Spec(*args[10:22]))
+    layer.check()
+    check_spec(spec, x, x.shape[0], x.shape[0])
+    if spec.query_offsets is not None:
+        raise ValueError("query_offsets must be None in a layer without a cache, got a tensor")
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout must lie in [0, 1), got {rate}")
+    if seed is not None:
+        checks.check_indices("seed", seed, x, 1)
+    return layer, spec, Dropout(seed, rate)
+
+
+def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    layer = _parse(args)[0]
+    out = layer.x.new_empty(layer.x.shape)
+    return out, layer.new(layer.projected), layer.new(layer.heads, layer.dv)
+
+
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    layer, spec, dropout = _parse(args)
+    verify_spec(spec, layer.x.shape[0], layer.x.shape[0])
+    out, uvqk = layer.project()
+    attention = attend(*layer.qkv(uvqk), spec, layer.kernel)
+    layer.finish(out, uvqk, attention, dropout)
+    return out, uvqk, attention
+
+
+def _parse_backward(
+    grad: Tensor, uvqk: Tensor, attention: Tensor, args: tuple[Any, ...]
+) -> tuple[Layer, Spec, Dropout]:
+    layer, spec, dropout = _parse(args)
+    checks.check_shape("grad", grad, *layer.x.shape)
+    checks.check_shape("uvqk", uvqk, grad.shape[0], layer.projected)
+    checks.check_shape("attention", attention, grad.shape[0], layer.heads, layer.dv)
+    return layer, spec, dropout
+
+
+def _backward_fake(grad: Tensor, uvqk: Tensor, attention: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    _parse_backward(grad, uvqk, attention, args)
+    sources = (args[position] for position in _LEARNED)
+    return tuple(grad.new_empty(0) if x is None else x.new_empty(x.shape) for x in sources)
+
+
+def _backward(grad: Tensor, uvqk: Tensor, attention: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    layer, spec, dropout = _parse_backward(grad, uvqk, attention, args)
+    grads = layer.backward(grad, uvqk.contiguous(), attention.contiguous(), spec, dropout)
+    results = []
+    for found, position in zip(grads, _LEARNED, strict=True):
+        source = args[position]
+        if source is None or found is None:
+            found = grad.new_empty(0)
+        elif found.shape != source.shape:  # The time table, in a call without times.
+            found = source.new_zeros(source.shape)
+        elif found.dtype != source.dtype:
+            found = found.to(source.dtype)
+        results.append(found)
+    return tuple(results)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output[1:], *inputs[:_TENSORS])
+    ctx.rest = (*inputs[_TENSORS:-1], backward_kernel(inputs[-1]))
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    grads: list[Tensor | None] = [None] * len(needed)
+    if grad is not None:
+        found = _backward_operator(grad, *ctx.saved_tensors, *ctx.rest)
+        for position, gradient in zip(_LEARNED, found, strict=True):
+            if needed[position]:
+                grads[position] = gradient
+    return tuple(grads)
+
+
+# Returns the output, then what the backward needs: the projection and the attention's result.
+hstu_layer = define(
+    f"hstu_layer({_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _forward_fake,
+    backward=_gradients,
+    save=_save,
+    autocast=AUTOCAST,
+)
+_backward_operator = define(
+    f"hstu_layer_backward(Tensor grad, Tensor uvqk, Tensor attention, {_SCHEMA}) "
+    f"-> ({', '.join(['Tensor'] * len(_LEARNED))})",
+    _backward,
+    _backward_fake,
+    backward=no_second_derivative,
+)
