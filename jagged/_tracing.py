@@ -17,14 +17,21 @@ def is_concrete(*tensors: Any) -> bool:
 def may_be_jagged(value: Any) -> bool:
     """Whether `value` is an FX Proxy that could stand for a whole JaggedTensor.
 
-    Stock tracers make one Proxy of a JaggedTensor argument. A tracer that expands such arguments
-    says so with a true `expands_jagged` attribute.
+    Stock tracers make one Proxy of a JaggedTensor argument. `jagged.trace` expands it, and is in
+    doubt only about an argument without annotation.
     """
-    if not isinstance(value, Proxy) or getattr(value.tracer, "expands_jagged", False):
+    if not isinstance(value, Proxy):
         return False
+    if hasattr(value.tracer, "expands_jagged"):
+        return value.node.op == "placeholder" and value.node.type is None
     return value.node.type is not Tensor and value.node.op != "get_attr"
 
 
 def defer(method: str, proxy: Proxy, *args: Any, **kwargs: Any) -> Any:
     """Record a method call whole, so that it sees its operands' types when the graph runs."""
+    if hasattr(proxy.tracer, "expands_jagged"):
+        raise TypeError(
+            f"{proxy.node.target} must be annotated as a Tensor or a JaggedTensor, or be shown in "
+            f"example_args, because {method} takes either; got no annotation"
+        )
     return proxy.tracer.create_proxy("call_method", method, args, kwargs)
