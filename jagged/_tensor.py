@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.utils import _pytree as pytree
 
 from . import _display, _interop
+from ._arguments import check_alike, check_parts, check_type, clipped, index_tensor, integer_tensor
 from ._tracing import defer, is_concrete, may_be_jagged
 from .ops import _checks as checks
 from .ops import _concat, _matmul, _offsets, _resize, _rowmath, _select
@@ -34,14 +34,14 @@ class JaggedTensor:
     __array_ufunc__ = None  # NumPy scalars on the left of an operator defer to ours.
 
     def __post_init__(self) -> None:
-        _check(self.values, self.offsets, sync=False)
+        check_parts(self.values, self.offsets, sync=False)
 
     # Build
 
     @staticmethod
     def from_offsets(values: Tensor, offsets: Tensor, *, check: bool = True) -> JaggedTensor:
         """Wrap the two tensors. On a GPU, `check` costs one sync."""
-        if not _check(values, offsets, sync=check) and check:
+        if not check_parts(values, offsets, sync=check) and check:
             offsets = _offsets.checked_offsets(values, offsets, True)
         return wrap(values, offsets)
 
@@ -50,19 +50,19 @@ class JaggedTensor:
         values: Tensor, lengths: Tensor, *, check: bool = True, kernel: Kernel = Kernel.AUTO
     ) -> JaggedTensor:
         """Cut `values` into rows of `lengths [B]`. On a GPU, `check` costs one sync."""
-        lengths = _index_tensor(lengths, values)
+        lengths = index_tensor(lengths, values)
         offsets = _offsets.offsets_from_lengths(lengths, values, check, kernel_name(kernel))
         return wrap(values, offsets)
 
     @staticmethod
     def from_list(tensors: Sequence[Tensor]) -> JaggedTensor:
         """Copy B tensors of `[length, *dims]`, at least one, into B rows."""
-        _check_alike("tensors", tensors, Tensor)
+        check_alike("tensors", tensors, Tensor)
         ends = [0]
         for tensor in tensors:
             ends.append(ends[-1] + tensor.shape[0])
         values = torch.cat(list(tensors))
-        return wrap(values, values.new_tensor(ends, dtype=torch.int64))
+        return wrap(values, integer_tensor(ends, values))
 
     @staticmethod
     def from_padded(
@@ -78,19 +78,19 @@ class JaggedTensor:
 
         Without `total`, it syncs once and checks `lengths`. With it, only `check` does so.
         """
-        lengths = _index_tensor(lengths, dense)
+        lengths = index_tensor(lengths, dense)
         parts = _resize.from_padded(dense, lengths, total, check, side, kernel_name(kernel))
         return wrap(parts[0], parts[1])
 
     @staticmethod
     def group_by(values: Tensor, ids: Tensor, num_rows: int, *, check: bool = True) -> JaggedTensor:
         """Put item i in row `ids[i]`, keeping their order. On a GPU, `check` costs one sync."""
-        groups = _offsets.group_ids(_index_tensor(ids, values), values, num_rows, check)
+        groups = _offsets.group_ids(index_tensor(ids, values), values, num_rows, check)
         return wrap(values.index_select(0, groups[0]), groups[1])
 
     def validate(self) -> JaggedTensor:
         """Check the contents of the offsets, with one sync on a GPU, and return this tensor."""
-        if not _check(self.values, self.offsets, sync=True):
+        if not check_parts(self.values, self.offsets, sync=True):
             return JaggedTensor.from_offsets(self.values, self.offsets)
         return self
 
@@ -148,7 +148,7 @@ class JaggedTensor:
             checks.check_shape("values", values, self.values.shape[0], "...")
             checks.check_device("values", values, self.offsets)
         else:
-            _check_type("values", values, Tensor)
+            check_type("values", values, Tensor)
         return wrap(values, self.offsets)
 
     def to(self, *args: Any, **kwargs: Any) -> JaggedTensor:
@@ -231,7 +231,7 @@ class JaggedTensor:
         elif may_be_jagged(other):
             return defer("concat", other, self, other, kernel=kernel_name(kernel))  # type: ignore[arg-type]
         else:
-            _check_type("other", other, Tensor, "a JaggedTensor or a Tensor")
+            check_type("other", other, Tensor, "a JaggedTensor or a Tensor")
             if is_concrete(other, self.values):
                 checks.check_shape("other", other, self.batch_size, "n", *self.values.shape[1:])
             right, offsets, length = other.flatten(0, 1), None, other.size(1)
@@ -246,7 +246,7 @@ class JaggedTensor:
 
         Syncs once without `total`, the number of items on the left.
         """
-        left = self._clipped("left_lengths", left_lengths, 0, kernel)
+        left = clipped(self.offsets, "left_lengths", left_lengths, 0, kernel)
         return self._split(left, self.offsets - left, None, total, kernel)
 
     def head(
@@ -261,19 +261,10 @@ class JaggedTensor:
         """Each row's last `n` items at most (an int or `[B]`). Syncs once without `total`."""
         return self._resized(n, total, "left", kernel)
 
-    def _clipped(self, name: str, limit: Tensor | int | None, extra: int, kernel: Kernel) -> Tensor:
-        if isinstance(limit, int):
-            checks.check_count(name, limit)
-            limit, extra = None, limit + extra
-        elif limit is not None and not isinstance(limit, torch.SymInt):
-            limit = _index_tensor(limit, self.offsets)
-            _check_type(name, limit, Tensor, "an int or a Tensor")
-        return _offsets.clip_offsets(self.offsets, limit, extra, name, kernel_name(kernel))
-
     def _resized(
         self, n: Tensor | int, total: int | None, side: str, kernel: Kernel
     ) -> JaggedTensor:
-        target = self._clipped("n", n, 0, kernel)
+        target = clipped(self.offsets, "n", n, 0, kernel)
         name = kernel_name(kernel)
         return wrap(_resize.resize(self.values, self.offsets, target, total, side, name), target)
 
@@ -290,7 +281,7 @@ class JaggedTensor:
         self, indices: Tensor, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
     ) -> JaggedTensor:
         """The rows that `indices` name, which may repeat. Syncs once without `total`."""
-        indices = _index_tensor(indices, self.offsets)
+        indices = index_tensor(indices, self.offsets)
         parts = _select.select(self.values, self.offsets, indices, total, kernel_name(kernel))
         return wrap(parts[0], parts[1])
 
@@ -313,14 +304,14 @@ class JaggedTensor:
         for name, count in (("max_l2_len", max_l2_len), ("contextual_len", contextual_len)):
             if isinstance(count, int):
                 checks.check_count(name, count)
-        l2 = self._clipped("num_targets", num_targets, max_l2_len + contextual_len, kernel)
+        l2 = clipped(self.offsets, "num_targets", num_targets, max_l2_len + contextual_len, kernel)
         return self._split(self.offsets - l2, l2, contextual_len, total, kernel)
 
     def concat_l2(
         self, l2: JaggedTensor, contextual_len: int = 0, *, kernel: Kernel = Kernel.AUTO
     ) -> JaggedTensor:
         """Undo `split_l2`: put these rows back after the context of `l2`. Never syncs."""
-        _check_type("l2", l2, JaggedTensor)
+        check_type("l2", l2, JaggedTensor)
         sides = (self.offsets, l2.offsets, None, None, contextual_len)
         parts = _concat.concat(self.values, l2.values, *sides, kernel_name(kernel))
         return wrap(parts[0], parts[1])
@@ -394,7 +385,7 @@ def wrap(values: Tensor, offsets: Tensor) -> JaggedTensor:
 
 def cat(tensors: Sequence[JaggedTensor]) -> JaggedTensor:
     """Stack batches: the rows of the first, then those of the second, and so on. Never syncs."""
-    _check_alike("tensors", tensors, JaggedTensor)
+    check_alike("tensors", tensors, JaggedTensor)
     offsets, total = [tensors[0].offsets], tensors[0].values.shape[0]
     for jt in tensors[1:]:
         offsets.append(jt.offsets[1:] + total)
@@ -405,56 +396,4 @@ def cat(tensors: Sequence[JaggedTensor]) -> JaggedTensor:
     return wrap(torch.cat([jt.values for jt in tensors]), torch.cat(offsets))
 
 
-def _check_type(name: str, value: Any, kind: type, wording: str | None = None) -> None:
-    if not isinstance(value, (kind, Proxy)):
-        raise TypeError(
-            f"{name} must be {wording or 'a ' + kind.__name__}, got {type(value).__name__}"
-        )
-
-
-def _check(values: Tensor, offsets: Tensor, sync: bool) -> bool:
-    """Check what can be known of the two tensors now; return whether they were concrete."""
-    _check_type("values", values, Tensor)
-    _check_type("offsets", offsets, Tensor)
-    if isinstance(values, Proxy) or isinstance(offsets, Proxy):
-        return False
-    checks.check_jagged(values, offsets)
-    if not is_concrete(values, offsets):
-        return False
-    if not offsets.is_meta:
-        checks.verify_offsets("offsets", offsets, values.shape[0], sync)
-    return True
-
-
-def _check_alike(name: str, parts: Sequence[Any], kind: type) -> None:
-    if len(parts) == 0:
-        raise ValueError(f"{name} must hold at least one {kind.__name__} to give a dtype, got none")
-    for index, part in enumerate(parts):
-        _check_type(f"{name}[{index}]", part, kind)
-    tensors = [part if kind is Tensor else part.values for part in parts]
-    if is_concrete(*tensors):
-        for index, tensor in enumerate(tensors):
-            checks.check_shape(f"{name}[{index}]", tensor, "length", *tensors[0].shape[1:])
-            checks.check_dtype(f"{name}[{index}]", tensor, tensors[0])
-
-
-def _index_tensor(indices: Any, like: Tensor) -> Any:
-    """Let a list of ints stand for a tensor of them."""
-    if isinstance(indices, (list, tuple, range)) and all(isinstance(i, int) for i in indices):
-        return like.new_tensor(list(indices), dtype=torch.int64)
-    return indices
-
-
-# Saved files and graphs hold this name.
-JaggedTensor.__module__ = "jagged"
-pytree.register_pytree_node(
-    JaggedTensor,
-    lambda jt: ([jt.values, jt.offsets], None),
-    lambda leaves, _: wrap(*leaves),
-    serialized_type_name="jagged.JaggedTensor",
-    flatten_with_keys_fn=lambda jt: (
-        [(pytree.GetAttrKey("values"), jt.values), (pytree.GetAttrKey("offsets"), jt.offsets)],
-        None,
-    ),
-)
-torch.serialization.add_safe_globals([JaggedTensor])
+JaggedTensor.__module__ = "jagged"  # Saved files and graphs hold this name.

@@ -1,0 +1,79 @@
+"""Checks on what JaggedTensor's methods are given. FX proxies pass them all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from ._tracing import is_concrete
+from .ops import _checks as checks
+from .ops import _offsets
+from .ops._backend import Kernel, kernel_name
+
+
+def check_type(name: str, value: Any, kind: type, wording: str | None = None) -> None:
+    if not isinstance(value, (kind, Proxy)):
+        raise TypeError(
+            f"{name} must be {wording or 'a ' + kind.__name__}, got {type(value).__name__}"
+        )
+
+
+def check_parts(values: Tensor, offsets: Tensor, sync: bool) -> bool:
+    """Check what can be known of the two tensors now; return whether they were concrete."""
+    check_type("values", values, Tensor)
+    check_type("offsets", offsets, Tensor)
+    if isinstance(values, Proxy) or isinstance(offsets, Proxy):
+        return False
+    checks.check_jagged(values, offsets)
+    if not is_concrete(values, offsets):
+        return False
+    if not offsets.is_meta:
+        checks.verify_offsets("offsets", offsets, values.shape[0], sync)
+    return True
+
+
+def check_alike(
+    name: str, parts: Sequence[Any], kind: type, keys: Sequence[str] | None = None
+) -> None:
+    """Check that there are `parts`, all of this `kind`, whose items share a shape and dtype."""
+    if len(parts) == 0:
+        raise ValueError(f"{name} must hold at least one {kind.__name__} to give a dtype, got none")
+    names = [f"{name}[{key}]" for key in keys or range(len(parts))]
+    for label, part in zip(names, parts, strict=True):
+        check_type(label, part, kind)
+    tensors = [part if kind is Tensor else part.values for part in parts]
+    if is_concrete(*tensors):
+        for label, tensor in zip(names, tensors, strict=True):
+            checks.check_shape(label, tensor, "length", *tensors[0].shape[1:])
+            checks.check_dtype(label, tensor, tensors[0])
+
+
+def integer_tensor(entries: Sequence[int], like: Tensor) -> Tensor:
+    """An int64 tensor of `entries`, which may be traced sizes, on `like`'s device."""
+    if is_concrete(like):
+        return torch.tensor(entries, dtype=torch.int64, device=like.device)
+    # Unlike the call above, this bakes in no device, and TorchScript takes it.
+    parts = [like.new_full([1], entry, dtype=torch.int64) for entry in entries]
+    return torch.cat(parts) if parts else like.new_zeros([0], dtype=torch.int64)
+
+
+def index_tensor(indices: Any, like: Tensor) -> Any:
+    """Let a list of ints stand for a tensor of them."""
+    if isinstance(indices, (list, tuple, range)) and all(isinstance(i, int) for i in indices):
+        return integer_tensor(indices, like) if isinstance(like, (Tensor, Proxy)) else indices
+    return indices
+
+
+def clipped(
+    offsets: Tensor, name: str, limit: Tensor | int | None, extra: int, kernel: Kernel
+) -> Tensor:
+    """Offsets of the same rows cut to `limit + extra` items, where `limit` is an int or `[B]`."""
+    if isinstance(limit, int):
+        checks.check_count(name, limit)
+        limit, extra = None, limit + extra
+    elif limit is not None and not isinstance(limit, torch.SymInt):
+        limit = index_tensor(limit, offsets)
+        check_type(name, limit, Tensor, "an int or a Tensor")
+    return _offsets.clip_offsets(offsets, limit, extra, name, kernel_name(kernel))
