@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from jagged._tensor import wrap
+from jagged._tensor import cat, wrap
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +23,15 @@ class KVCache:
     v: Tensor
     offsets: Tensor
     timestamps: Tensor
+
+    @staticmethod
+    def cat(caches: Sequence[KVCache]) -> KVCache:
+        """The histories of the first cache, then those of the second, and so on. Never syncs."""
+        if len(caches) == 0:
+            raise ValueError("caches must hold at least one KVCache, got none")
+        k = cat([wrap(cache.k, cache.offsets) for cache in caches])
+        v, times = zip(*((cache.v, cache.timestamps) for cache in caches), strict=True)
+        return KVCache(k.values, torch.cat(v), k.offsets, torch.cat(times))
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> KVCache:
         """The same cache on `device`."""

@@ -104,13 +104,21 @@ class HSTUStack(nn.Module):
 # A leaf of traced graphs, where only a run tells whether `times` is None.
 @torch.fx.wrap
 def _recent_times(
-    times: Tensor | None, old: Tensor, recent: Tensor, context: int, total_old: int, kernel: str
+    name: str,
+    times: Tensor | None,
+    old: Tensor,
+    recent: Tensor,
+    context: int,
+    total_old: int,
+    total: int,
+    kernel: str,
 ) -> Tensor | None:
     if times is None:
         return None
-    return torch.ops.jagged.split(times, old, recent, None, None, context, total_old, None, kernel)[
-        1
-    ]
+    if times.dim() != 1 or times.size(0) != total:
+        raise ValueError(f"{name} must have shape [{total}], got {list(times.shape)}")
+    parts = torch.ops.jagged.split(times, old, recent, None, None, context, total_old, None, kernel)
+    return parts[1]
 
 
 class L2Layer(nn.Module):
@@ -146,9 +154,11 @@ class L2Layer(nn.Module):
         context = self.contextual_len
         parts = x.split_l2(self.max_l2_len, context, num_targets, total=total)
         old, recent = parts[0], parts[1]
-        cut = (old.offsets, recent.offsets, context, old.values.size(0), kernel_name(Kernel.AUTO))
-        times = _recent_times(timestamps, *cut), _recent_times(query_times, *cut)
-        return old.concat_l2(self.layer(recent, num_targets, *times), context)
+        totals = (old.values.size(0), x.values.size(0))
+        cut = (old.offsets, recent.offsets, context, *totals, kernel_name(Kernel.AUTO))
+        timestamps = _recent_times("timestamps", timestamps, *cut)
+        query_times = _recent_times("query_times", query_times, *cut)
+        return old.concat_l2(self.layer(recent, num_targets, timestamps, query_times), context)
 
     def extra_repr(self) -> str:
         return f"max_l2_len={self.max_l2_len}, contextual_len={self.contextual_len}"

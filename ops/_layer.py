@@ -136,7 +136,7 @@ class Layer:
         d_output_norm = norms.gate_backward(
             buffer,
             d_attention.flatten(1),
-            gated,
+            self.gated,
             uvqk,
             attention.flatten(1),
             *weights[4:6],

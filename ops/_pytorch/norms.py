@@ -66,7 +66,7 @@ def _scramble(bits: Tensor) -> Tensor:
 
 def _keys(count: int, seed: Tensor) -> Tensor:
     places = torch.arange(count, device=seed.device).int()
-    return _fold(_scramble(_fold(_scramble(places)).add_(seed.int())))
+    return _fold(_scramble(places.add_(seed.int())))
 
 
 def _gains(like: Tensor, parts: int, dropout: Dropout) -> Tensor | None:
@@ -103,21 +103,21 @@ def gate(
 
 
 def gate_backward(
-    d_uvqk: Tensor,
+    buffer: Tensor,
     da: Tensor,
-    gated: Tensor,
+    gated_width: int,
     uvqk: Tensor,
     a: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     dropout: Dropout,
 ) -> Pair:
-    """Fill `da` and u's columns of `d_uvqk`; return the gradients of `weight` and `bias`.
+    """Fill `da`, and the first columns of `buffer` with du; return the norm's two gradients.
 
-    `gated` comes holding its gradient, and is left holding its value.
+    The next `gated_width` columns come holding the gate's gradient, and are left holding its value.
     """
     dtype, width = accumulator(a.dtype), a.shape[1]
-    raw = uvqk[:, :width].to(dtype)
+    raw, gated = uvqk[:, :width].to(dtype), buffer[:, width : width + gated_width]
     u, (normed, backward) = silu(raw), _norm(a, weight, bias, dtype)
     gains = _gains(u, gated.shape[1] // width, dropout)
     *direct, d_product = (gated.to(dtype) if gains is None else gated * gains).split(width, 1)
@@ -125,7 +125,7 @@ def gate_backward(
     if direct:
         du += direct[0]
         through_norm += direct[1]
-    d_uvqk[:, :width] = torch.ops.aten.silu_backward(du, raw)
+    buffer[:, :width] = torch.ops.aten.silu_backward(du, raw)
     da.copy_(through_norm)
     _fill(gated, u, a, normed, gains)
     return d_weight, d_bias

@@ -1,0 +1,99 @@
+"""The production HSTU layer with 4 heads: a training step, and scoring against a cache."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagged import Kernel, use_kernel
+from jagged.modules import HSTULayer
+
+from ..workloads import DEVICE, DTYPE, Bench, Call, Row, lengths, random, rows, size
+
+HEADS, DROPOUT = 4, 0.1
+USERS, HISTORY, CANDIDATES = 16, 4096, 1024
+
+
+def make_layer(dim: int, longest: int, dtype: torch.dtype = DTYPE) -> HSTULayer:
+    head = min(dim // HEADS, 128)
+    layer = HSTULayer(dim, HEADS, head, head, scale=1 / longest, dropout=DROPOUT)
+    return layer.to(DEVICE, dtype)
+
+
+def _flops(layer: HSTULayer, items: int, pairs: int) -> tuple[int, int]:
+    """Those of a forward's matmuls, and of its attention over `pairs` of a query and a key."""
+    weights = layer.uvqk_weight.numel() + layer.output_weight.numel()
+    return 2 * items * weights, 4 * HEADS * layer.hidden_dim * pairs
+
+
+def step(workload: str, dim: int = 512, autocast: bool = False) -> Bench:
+    """Forward and backward. Under `autocast`, the input and the weights are float32."""
+    counts, dtype = lengths(workload), torch.float32 if autocast else DTYPE
+    x, longest = rows(counts, dim, dtype=dtype, grad=True), int(counts.max())
+    layer, grad = make_layer(dim, longest, dtype), random(*x.values.shape, dtype=dtype)
+
+    def ours() -> tuple[Tensor, ...]:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            out = layer(x).values
+        return out, *torch.autograd.grad(out, (x.values, *layer.parameters()), grad)
+
+    def seeded(kernel: Kernel) -> tuple[Tensor, ...]:
+        torch.manual_seed(0)  # One seed gives one dropout mask on every back end.
+        with use_kernel(kernel):
+            return ours()
+
+    def gr() -> Call:
+        from generative_recommenders.modules.stu import STULayer, STULayerConfig
+
+        config = STULayerConfig(dim, HEADS, layer.hidden_dim, layer.attention_dim, DROPOUT)
+        peer = STULayer(config).to(DEVICE, dtype)
+        forward = partial(peer, x.values, x.lengths, x.offsets, longest, None)
+        return lambda: torch.autograd.grad(forward(), (x.values, *peer.parameters()), grad)
+
+    matmuls, attention = _flops(layer, len(grad), int((counts**2).sum()) // 2)
+    return Bench(
+        ours,
+        partial(seeded, Kernel.PYTORCH),
+        4 * size(grad),
+        int(3 * matmuls + 3.5 * attention),
+        {} if autocast or DEVICE == "cpu" else {"gr": gr},
+        partial(seeded, Kernel.AUTO),
+    )
+
+
+def scoring(cached: bool) -> Bench:
+    """Each of the two ways to score candidates is checked against the other."""
+    layer = make_layer(512, HISTORY + CANDIDATES).eval().requires_grad_(False)
+    history, candidates = (rows(np.full(USERS, n), 512) for n in (HISTORY, CANDIDATES))
+    cache, whole, targets = layer.encode(history)[1], history.concat(candidates), candidates.lengths
+
+    def score() -> Tensor:
+        return layer.score(cache, candidates).values
+
+    def forward() -> Tensor:
+        return layer(whole, targets).values.view(USERS, -1, 512)[:, HISTORY:]
+
+    items = len((candidates if cached else whole).values)
+    pairs = USERS * HISTORY * (CANDIDATES if cached else CANDIDATES + HISTORY // 2)
+    ours, other = (score, forward) if cached else (forward, score)
+    return Bench(
+        ours,
+        lambda: other().reshape(ours().shape),
+        size(cache.k, cache.v, candidates.values, candidates.values),
+        sum(_flops(layer, items, pairs)),
+    )
+
+
+ROWS = [
+    Row("layer long", partial(step, "long"), 12500, memory=2023),
+    Row("layer uniform", partial(step, "uniform"), 21000, memory=7287),
+    Row("layer skewed", partial(step, "skewed"), 6500, memory=1817),
+    Row("scoring 1,024 on 4,096, cached", partial(scoring, True)),
+    Row("scoring 1,024 on 4,096, full forward", partial(scoring, False)),
+    Row("layer skewed autocast", partial(step, "skewed", autocast=True), suite="cliffs"),
+    Row("layer skewed d200", partial(step, "skewed", 200), suite="cliffs"),
+    Row("layer skewed d4096", partial(step, "skewed", 4096), suite="cliffs"),
+    Row("layer serving", partial(step, "serving"), suite="cliffs", wall=True),
+    Row("layer serving d64", partial(step, "serving", 64), suite="cpu"),
+]

@@ -1,0 +1,65 @@
+import torch
+from torch.nn.functional import layer_norm, silu
+
+from harness import Case
+from jagged import Kernel
+from jagged.ops._backend import kernel_name
+from jagged.ops._layer import Weights, hstu_layer
+
+from .attention import attention_oracle, times, within
+
+HEADS, DQK, DV, SCALE = 2, 5, 8, 0.25
+
+
+def layer_oracle(x, offsets, weights, heads, dqk, dv, paper, gains=1, **attention):
+    """The layer as the manual defines it. `gains` stands for dropout."""
+    w = Weights(*weights)
+    uvqk = layer_norm(x, x.shape[1:], w.input_norm_weight, w.input_norm_bias, 1e-6) @ w.uvqk_weight
+    uvqk = silu(uvqk) if paper else uvqk + w.uvqk_bias
+    u, *vqk = uvqk.split([heads * dv, heads * dv, heads * dqk, heads * dqk], 1)
+    v, q, k = (part.unflatten(1, (heads, -1)) for part in vqk)
+    a = attention_oracle(q, k, v, offsets, alpha=1 if paper else dqk**-0.5, **attention).flatten(1)
+    normed = layer_norm(a, a.shape[1:], w.output_norm_weight, w.output_norm_bias, 1e-6)
+    if paper:
+        return x + (u * normed * gains) @ w.output_weight + w.output_bias
+    return x + (torch.cat([silu(u), a, silu(u) * normed], 1) * gains) @ w.output_weight
+
+
+def layer_case(name, paper):
+    """Inputs are x, offsets, num_targets, the form's weights, and the paper's tables and times."""
+    hidden, projected = HEADS * DV, 2 * HEADS * (DQK + DV)
+
+    def inputs(b):
+        # A norm of very few numbers magnifies their rounding without bound.
+        dim = b.width if b.width >= 16 else b.width + 8
+        first = b.values(dim), b.offsets(), b.integers(within(b, 4))
+        uvqk = b.tensor(dim, projected) * dim**-0.5
+        output = b.tensor(hidden if paper else 3 * hidden, dim) / 8
+        if paper:
+            bias = b.tensor(7) / 4 + 1, b.tensor(129) / 4, times(b, b.total), times(b, b.total)
+            return *first, uvqk, output, b.tensor(dim), *bias
+        input_norm, output_norm = ((1 + b.tensor(n) / 4, b.tensor(n) / 4) for n in (dim, hidden))
+        # Shifted q and k keep the attention's weights, and so its norm's divisor, away from 0.
+        return *first, *input_norm, uvqk, b.tensor(projected) / 4 + 1, *output_norm, output
+
+    def arrange(rest):
+        if paper:
+            return (None, None, rest[0], None, None, None, *rest[1:3]), rest[3:]
+        return (*rest, None), (None,) * 4
+
+    def call(x, offsets, num_targets, *rest, kernel):
+        weights, bias = arrange(rest)
+        spec = (offsets, None, num_targets, *bias, 1.0 if paper else DQK**-0.5, SCALE, True, 0, 0)
+        form = (HEADS, DQK, DV, paper)
+        return hstu_layer(x, *weights, None, *spec, *form, 0.0, kernel_name(kernel))[0]
+
+    def oracle(x, offsets, num_targets, *rest):
+        weights, bias = arrange(rest)
+        names = ("position_bias", "time_bias", "timestamps", "query_times")
+        attention = dict(zip(names, bias, strict=True), scale=SCALE, num_targets=num_targets)
+        return layer_oracle(x, offsets, weights, HEADS, DQK, DV, paper, **attention)
+
+    return Case(name, inputs, call, oracle, quadratic=True, syncing=(Kernel.PYTORCH,))
+
+
+CASES = [layer_case("hstu_layer", paper=False), layer_case("hstu_layer_paper", paper=True)]
