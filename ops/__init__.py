@@ -7,16 +7,25 @@ from ._concat import (
     hstu_split_l2_embeddings,
     split_2D_jagged,
 )
+from ._grouped import grouped_gather, grouped_scatter_max, grouped_scatter_sum
 from ._matmul import jagged_dense_bmm_broadcast_add
 from ._resize import pack_sequence, unpack_sequence
+from ._routing import padded_gather, padded_scatter
+from ._sinkhorn import hc_split_sinkhorn
 
 __all__ = [
     "concat_2D_jagged",
+    "grouped_gather",
+    "grouped_scatter_max",
+    "grouped_scatter_sum",
+    "hc_split_sinkhorn",
     "hstu_attention",
     "hstu_concat_l2_embeddings",
     "hstu_split_l2_embeddings",
     "jagged_dense_bmm_broadcast_add",
     "pack_sequence",
+    "padded_gather",
+    "padded_scatter",
     "split_2D_jagged",
     "unpack_sequence",
 ]

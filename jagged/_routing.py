@@ -1,0 +1,66 @@
+"""Sending tokens to their experts, and combining what the experts return."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ._tensor import JaggedTensor, wrap
+from .ops import _routing
+from .ops._backend import Kernel, kernel_name
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RoutingPlan:
+    """Where `route` put each token. Its tensors are int64, and none of its methods syncs."""
+
+    places: Tensor  # [tokens, top_k]: each assignment's item in the routed tensor
+    owners: Tensor  # [total]: each item's assignment, `token * top_k + choice`, or -1 for padding
+    offsets: Tensor  # [num_experts + 1]: those of the routed tensor
+    counts: Tensor  # [num_experts]: each expert's tokens, without padding
+
+    def dispatch(self, tokens: Tensor, *, kernel: Kernel = Kernel.AUTO) -> JaggedTensor:
+        """Route more data, `[tokens, *dims]` of any dtype, the same way."""
+        routed = _routing.dispatch(
+            tokens, self.places, self.owners, None, None, kernel_name(kernel)
+        )
+        return wrap(routed[0], self.offsets)
+
+    def combine(
+        self,
+        results: JaggedTensor | Tensor,
+        weights: Tensor | None = None,
+        *,
+        kernel: Kernel = Kernel.AUTO,
+    ) -> Tensor:
+        """Sum each token's results, times `weights [tokens, top_k]`, into `[tokens, *dims]`.
+
+        `results` has the routed tensor's rows, or is the values of such a tensor. Its padding is
+        not read. The sum is taken in float32 at least, and has the dtype of `results`.
+        """
+        values = results.values if isinstance(results, JaggedTensor) else results
+        return _routing.combine(values, self.places, self.owners, weights, kernel_name(kernel))
+
+
+def route(
+    tokens: Tensor,
+    experts: Tensor,
+    num_experts: int,
+    *,
+    block: int = 1,
+    kernel: Kernel = Kernel.AUTO,
+) -> tuple[JaggedTensor, RoutingPlan]:
+    """Copy each of `tokens [T, *dims]` to the experts that `experts [T, top_k]` name.
+
+    Returns a JaggedTensor with one row an expert, which holds its tokens in their order, and the
+    plan that combines the results. Rows are padded with zeros to a multiple of `block` items. It
+    never syncs, so the total is the most that such padding can need: the last row takes the blocks
+    left over.
+    """
+    parts = _routing.plan_from_experts(experts, num_experts, block, kernel_name(kernel))
+    plan = RoutingPlan(parts[0], parts[1], parts[2], parts[3])
+    return plan.dispatch(tokens, kernel=kernel), plan
+
+
+RoutingPlan.__module__ = "jagged"
+torch.export.register_dataclass(RoutingPlan, serialized_type_name="jagged.RoutingPlan")

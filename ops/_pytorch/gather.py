@@ -1,0 +1,76 @@
+"""Weighted gathers with a fixed number of terms, and their adjoint where no index repeats."""
+
+import torch
+from torch import Tensor
+
+from .rows import accumulator, item_rows, trusted
+
+
+def flat_slots(indices: Tensor, table_size: int) -> Tensor:
+    """`indices [G, L]`, held within their tables, as `[G * L]` lines of those laid end to end."""
+    groups = torch.arange(indices.shape[0], device=indices.device)[:, None]
+    return (groups * table_size + indices.clamp(0, table_size - 1)).flatten()
+
+
+def broadcast(out: Tensor, entries: Tensor, offsets: Tensor) -> None:
+    total = out.shape[0]
+    torch.index_select(entries, 0, item_rows(trusted(offsets, total), total), out=out)
+
+
+def gather(out: Tensor, tables: Tensor, indices: Tensor) -> None:
+    slots = flat_slots(indices, tables.shape[0] // indices.shape[0])
+    torch.index_select(tables, 0, slots, out=out)
+
+
+def combine(out: Tensor, routed: Tensor, places: Tensor, weights: Tensor | None) -> None:
+    places, wide = places.clamp(0, routed.shape[0] - 1), accumulator(routed.dtype)
+    weights = None if weights is None else weights.view(places.shape).to(wide)
+    if routed.dtype == wide and routed.is_cpu:
+        bags = torch.nn.functional.embedding_bag
+        out.copy_(bags(places, routed, mode="sum", per_sample_weights=weights))
+        return
+    total = torch.zeros_like(out, dtype=wide)
+    for term in range(places.shape[1]):
+        lines = routed.index_select(0, places[:, term])
+        if weights is None:
+            total += lines
+        else:
+            total.addcmul_(lines, weights[:, term, None])
+    out.copy_(total)
+
+
+def dispatch(
+    out: Tensor,
+    dots: Tensor,
+    tokens: Tensor,
+    places: Tensor,
+    owners: Tensor,
+    weights: Tensor | None,
+    partner: Tensor | None,
+) -> None:
+    assignments, wide = owners.clamp(0, places.numel() - 1), accumulator(tokens.dtype)
+    torch.index_select(tokens, 0, assignments // places.shape[1], out=out)
+    if partner is not None:
+        products = torch.linalg.vecdot(out.to(wide), partner.to(wide))
+        dots.copy_(products[places.clamp(0, out.shape[0] - 1)].view(dots.shape))
+    if weights is not None:
+        out *= weights.flatten()[assignments, None].to(wide)
+    if out.is_cpu:  # Where listing the padding costs no sync, it saves a pass over the data.
+        out.index_fill_(0, (owners < 0).nonzero().flatten(), 0)
+    else:
+        out.masked_fill_(owners[:, None] < 0, 0)
+
+
+def link(
+    places: Tensor, owners: Tensor, indices: Tensor, bins: Tensor, padded_bins: Tensor
+) -> None:
+    count = places.numel()
+    place = torch.arange(owners.shape[0], device=owners.device)
+    expert = torch.searchsorted(padded_bins.long(), place, right=True)
+    # Places past the last expert's belong to one more, which has no assignments.
+    starts = torch.nn.functional.pad(bins.long(), (1, 1))
+    position = place + starts[expert] - torch.nn.functional.pad(padded_bins, (1, 0))[expert]
+    owners.copy_(indices[position.clamp(0, count - 1)])
+    owners.masked_fill_((position >= starts[expert + 1]) | (owners >= count) | (owners < 0), -1)
+    # The padding writes to a spare entry in front.
+    places.view(-1).copy_(place.new_zeros(count + 1).scatter_(0, owners + 1, place)[1:])

@@ -1,0 +1,144 @@
+"""Reductions within rows. A scatter is one too, over the rows that its inverted index makes."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .._offsets import sort_ids
+from .._pytorch.gather import flat_slots
+from .launch import Launcher, alignment, cdiv, power_of_two, processors
+from .reduce_kernels import merge_kernel, pieces_kernel, rows_kernel
+from .tiles import unit_step
+
+
+class _Tiles(NamedTuple):
+    depth: int = 4
+    columns: int = 128
+    warps: int = 4
+    chunks: int = 8  # For each multiprocessor
+    least: int = 4  # Tiles in a chunk
+    merge_depth: int = 8
+
+
+def _tiles(mode: str, gathers: bool) -> _Tiles:
+    return _Tiles()
+
+
+_LOOKUPS = 512
+_RESIDENT = 16  # Programs that a multiprocessor holds at once, at most
+
+
+def _run(
+    mode: str,
+    out: Tensor,
+    values: Tensor,
+    other: Tensor | None,
+    offsets: Tensor,
+    order: Tensor | None = None,
+) -> None:
+    (items, width), batch = values.shape, offsets.shape[0] - 1
+    values, other = unit_step(values), None if other is None else unit_step(other)
+    strides = (values.stride(0), 0 if other is None else other.stride(0))
+    align = alignment(width, *strides)
+    tiles = _tiles(mode, order is not None)
+    columns = min(power_of_two(width), tiles.columns)
+    # A thread holds the columns of one load.
+    vector = max(min(align, 16 // values.element_size()), 2)
+    lanes = max(32 * tiles.warps * vector // columns, 1)
+    across, tile, units = cdiv(width, columns), tiles.depth * lanes, processors(values)
+    chunk = min(max(cdiv(items * across, tiles.chunks * units * tile), tiles.least) * tile, 2**30)
+    chunks = cdiv(items, chunk)
+    # Rows share a program when they would leave its tiles half empty, and are too many to all
+    # run at once.
+    abreast = 2 * items <= tile * batch and batch * across > _RESIDENT * units
+    short = max(3 * items // batch, 4 * tiles.depth) if abreast else -1
+    parts = values.new_empty((2 * chunks, 2, width), dtype=torch.float32)
+    arguments = (out, values, other, order, offsets, parts, batch, items, chunk, *strides)
+    shape = {"WIDTH": width, "MODE": mode, "LANES": lanes, "COLUMNS": columns}
+    shape["num_warps"] = tiles.warps
+    programs = 2 * chunks + (cdiv(batch, lanes) if abreast else batch)
+    rows_kernel(
+        programs * across, *arguments, 2 * chunks, short, DEPTH=tiles.depth, ALIGN=align, **shape
+    )
+    merge_kernel(
+        chunks * across, out, offsets, parts, batch, items, chunk, DEPTH=tiles.merge_depth, **shape
+    )
+    if mode not in ("sum", "mean", "max"):
+        pieces_kernel(2 * chunks * across, *arguments, DEPTH=tiles.depth, ALIGN=align, **shape)
+
+
+@Launcher
+def _invert_kernel(
+    offsets: tl.tensor,
+    ranks: tl.tensor,
+    order: tl.tensor,
+    indices: tl.tensor,
+    count: tl.int64,
+    group_size: tl.int64,
+    table_size: tl.int64,
+    LOOKUPS: tl.constexpr,
+) -> None:
+    """A program does one of the two passes of a counting sort, for a tile of lookups.
+
+    Without `order`, it counts them into `offsets` and notes their ranks within their slots. With
+    it, the counts have been summed, and it files each lookup at its slot's offset plus its rank.
+    """
+    lookups = tl.program_id(0).to(tl.int64) * LOOKUPS + tl.arange(0, LOOKUPS)
+    index = tl.load(indices + lookups, lookups < count, other=-1)
+    valid = (index >= 0) & (index < table_size)
+    slots = offsets + lookups // group_size * table_size + index
+    if order is None:
+        tl.store(ranks + lookups, tl.atomic_add(slots + 1, 1, valid, sem="relaxed"), valid)
+    else:
+        tl.store(order + tl.load(slots, valid) + tl.load(ranks + lookups, valid), lookups, valid)
+
+
+def _invert(indices: Tensor, table_size: int, repeatable: bool) -> tuple[Tensor, Tensor]:
+    """Return offsets with a row for each slot of each group, and the lookups in those rows.
+
+    Lookups out of range are in no row. Unless `repeatable`, the order within a row is arbitrary.
+    """
+    count, slots = indices.numel(), indices.shape[0] * table_size
+    if repeatable:
+        keys = flat_slots(indices, table_size)
+        # A radix sort's time goes with the size of its keys.
+        order, offsets = sort_ids(keys.int() if slots < 2**31 - 1 else keys, slots)
+        return offsets, order
+    offsets = indices.new_zeros(slots + 1, dtype=torch.int64)
+    ranks, order = offsets.new_empty(count, dtype=torch.int32), offsets.new_empty(count)
+    rest = (indices.contiguous(), count, indices.shape[1], table_size)
+    _invert_kernel(cdiv(count, _LOOKUPS), offsets, ranks, None, *rest, LOOKUPS=_LOOKUPS)
+    offsets.cumsum_(0)
+    _invert_kernel(cdiv(count, _LOOKUPS), offsets, ranks, order, *rest, LOOKUPS=_LOOKUPS)
+    return offsets, order
+
+
+def reduce_rows(out: Tensor, values: Tensor, offsets: Tensor, reduction: str) -> None:
+    _run(reduction, out, values, None, offsets)
+
+
+def row_max_backward(out: Tensor, grad: Tensor, values: Tensor, offsets: Tensor) -> None:
+    _run("max_shared", out, values, grad, offsets)
+
+
+def softmax(out: Tensor, values: Tensor, offsets: Tensor) -> None:
+    _run("softmax", out, values, None, offsets)
+
+
+def softmax_backward(out: Tensor, grad: Tensor, result: Tensor, offsets: Tensor) -> None:
+    _run("softmax_backward", out, result, grad, offsets)
+
+
+def scatter(out: Tensor, data: Tensor, indices: Tensor, reduction: str) -> None:
+    repeatable = reduction == "sum" and torch.are_deterministic_algorithms_enabled()
+    inverse = _invert(indices, out.shape[0] // indices.shape[0], repeatable)
+    _run(reduction, out, data, None, *inverse)
+
+
+def scatter_max_backward(
+    out: Tensor, grad: Tensor, data: Tensor, indices: Tensor, shared: bool
+) -> None:
+    inverse = _invert(indices, grad.shape[0] // indices.shape[0], False)
+    _run("max_shared" if shared else "max_whole", out, data, grad, *inverse)

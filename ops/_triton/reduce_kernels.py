@@ -1,0 +1,339 @@
+"""Kernels that reduce each row's items, and may then rewrite those items from the result.
+
+A reduction's state is a `peak` and a `total` for each column, in float32. By `MODE`:
+
+    sum, mean           the total of the items
+    max                 the peak, and a total that is NaN if an item is
+    softmax             the peak, and the total of exp(item - peak)
+    softmax_backward    the total of item * other[item]
+    max_shared, max_whole    the peak and how many items tie for it, which get `other[row]`
+
+The first three store one result a row, the others one an item. `operands` is `(out, values,
+other, order, values' stride, other's stride)`; with `order`, item i is line `order[i]`.
+
+A tile is `[DEPTH, LANES, COLUMNS]`, and a thread holds all of the first axis. Lanes are either
+short rows side by side, or items of one row. A row of more than `chunk` items is cut at the
+multiples of `chunk`: if it starts in chunk c, its pieces are slots 2c + 1, 2c + 2, 2c + 4, ...
+"""
+
+import triton
+import triton.language as tl
+
+from .launch import Launcher, aligned
+from .rows import find_row, row_bounds
+
+
+@triton.jit
+def _fresh(like: tl.tensor, MODE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The state of no items. Softmax starts finite, so that items of -inf give no NaN."""
+    lowest: tl.constexpr = -3.4028234663852886e38 if MODE == "softmax" else float("-inf")
+    return tl.full(like.shape, lowest, tl.float32), tl.zeros(like.shape, tl.float32)
+
+
+@triton.jit
+def _absorb(
+    peak: tl.tensor, total: tl.tensor, peaks: tl.tensor, totals: tl.tensor, MODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add to a state those that lie along the first axis of `peaks` and `totals`."""
+    top = tl.maximum(peak, tl.max(peaks, 0))
+    if MODE == "softmax":
+        total *= tl.exp(peak - top)
+        totals *= tl.exp(peaks - top)
+    elif MODE == "max_shared" or MODE == "max_whole":
+        total *= (peak == top).to(tl.float32)
+        totals *= (peaks == top).to(tl.float32)
+    return top, total + tl.sum(totals, 0)
+
+
+@triton.jit
+def _join_lanes(
+    peaks: tl.tensor, totals: tl.tensor, columns: tl.tensor, MODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    peak, total = _fresh(columns, MODE)
+    peak, total = _absorb(peak, total, peaks, totals, MODE)
+    return peak[None, :], total[None, :]
+
+
+@triton.jit
+def _steps(DEPTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """The items of a tile, counted from its first."""
+    return tl.arange(0, DEPTH)[:, None, None] * LANES + tl.arange(0, LANES)[None, :, None]
+
+
+@triton.jit
+def _load(
+    operands: tl.tensor,
+    span: tl.tensor,
+    steps: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's lines and mask, and its items in `values` and in `other`."""
+    _, values, other, order, values_stride, other_stride = operands
+    _, first, count, columns = span
+    lines = first + steps
+    if order is not None:
+        lines = tl.load(order + lines, steps < count, other=0)
+    mask = (steps < count) & (columns < WIDTH)
+    adds: tl.constexpr = MODE == "sum" or (MODE == "mean" or MODE == "softmax_backward")
+    x = tl.load(values + lines * values_stride + columns, mask, 0.0 if adds else float("-inf"))
+    y = x
+    if MODE == "softmax_backward":
+        y = tl.load(other + lines * other_stride + columns, mask, 0.0)
+    return lines, mask, x.to(tl.float32), y.to(tl.float32)
+
+
+@triton.jit
+def _reduce(
+    operands: tl.tensor,
+    span: tl.tensor,
+    steps: tl.tensor,
+    longest: tl.tensor,
+    LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's state over `span`, which is `(row, first item, count, columns)`."""
+    peak, total = _fresh(tl.arange(0, LANES)[:, None] + span[3], MODE)
+    for done in range(0, longest, steps.numel):
+        _, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE)
+        if MODE == "softmax":
+            terms = tl.full(x.shape, 1.0, tl.float32)
+        elif MODE == "softmax_backward":
+            terms = x * y
+        elif MODE == "max":
+            terms = tl.where(x == x, 0.0, x)
+        elif MODE == "max_shared" or MODE == "max_whole":
+            terms = tl.where(x == x, mask.to(tl.float32), x)
+        else:
+            terms = x
+        peak, total = _absorb(peak, total, x, terms, MODE)
+    return peak, total
+
+
+@triton.jit
+def _store_rows(
+    out: tl.tensor,
+    span: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> None:
+    """Store the result of each row whose count is not negative."""
+    row, _, count, columns = span
+    if MODE == "mean":
+        total /= tl.maximum(count, 1).to(tl.float32)
+    elif MODE == "max":
+        total = tl.where(count > 0, tl.where(total == total, peak, total), 0.0)
+    columns = columns[None, :]
+    tl.store(out + row * WIDTH + columns, total, (count >= 0) & (columns < WIDTH))
+
+
+@triton.jit
+def _finish(
+    operands: tl.tensor,
+    span: tl.tensor,
+    steps: tl.tensor,
+    longest: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> None:
+    """Store what `span` gives, now that the state of its whole row is known."""
+    out, _, other, _, _, other_stride = operands
+    row, _, count, columns = span
+    if MODE == "sum" or (MODE == "mean" or MODE == "max"):
+        _store_rows(out, span, peak, total, WIDTH, MODE)
+    else:
+        if MODE == "softmax":
+            share = 1.0 / total
+        elif MODE != "softmax_backward":
+            wanted = (count > 0) & (columns[None, :] < WIDTH)
+            share = tl.load(other + row * other_stride + columns[None, :], wanted).to(tl.float32)
+            if MODE == "max_shared":
+                share /= total
+        for done in range(0, longest, steps.numel):
+            lines, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE)
+            if MODE == "softmax":
+                result = tl.exp(x - peak) * share
+            elif MODE == "softmax_backward":
+                result = x * (y - total)
+            else:
+                result = tl.where(x == peak, share, 0.0) + total * 0.0  # A NaN spoils its column.
+            tl.store(out + lines * WIDTH + columns, result, mask)
+
+
+@triton.jit
+def _columns(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's place among those that share its columns, and those columns."""
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    program = tl.program_id(0)
+    return (program // across).to(tl.int64), program % across * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _piece(
+    slot: tl.tensor, offsets: tl.tensor, batch: tl.tensor, items: tl.tensor, chunk: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A slot's row and its bounds, then its piece's first item and count: 0 if it has none."""
+    low, opens = slot // 2 * chunk, slot % 2 == 1
+    row = find_row(tl.where(opens, low + chunk - 1, low), batch, offsets, None, 0, 1)
+    start, end = row_bounds(row, offsets, items)
+    first = tl.maximum(start, low)
+    count = tl.maximum(tl.minimum(end, low + chunk) - first, 0).to(tl.int32)
+    used = (end - start > chunk) & ((start >= low) == opens)
+    return row.to(tl.int64), start, end, first, tl.where(used, count, 0)
+
+
+@triton.jit
+def _store_state(
+    part: tl.tensor,
+    columns: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+) -> None:
+    columns = columns[None, :]
+    tl.store(part + columns, total, columns < WIDTH)
+    if MODE != "sum" and (MODE != "mean" and MODE != "softmax_backward"):
+        tl.store(part + WIDTH + columns, peak, columns < WIDTH)
+
+
+@Launcher
+def rows_kernel(
+    out: tl.tensor,
+    values: tl.tensor,
+    other: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    parts: tl.tensor,
+    batch: tl.int64,
+    items: tl.int64,
+    chunk: tl.int64,
+    values_stride: tl.int64,
+    other_stride: tl.int64,
+    slots: tl.int64,
+    short: tl.int64,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """The first `slots` programs each store a piece's state; the others finish uncut rows.
+
+    They take one row each, or if `short` is not negative `LANES` rows: side by side those of at
+    most `short` items, and then the rest in turn.
+    """
+    strides = aligned(values_stride, ALIGN), aligned(other_stride, ALIGN)
+    operands = (out, values, other, order, strides[0], strides[1])
+    program, columns = _columns(WIDTH, COLUMNS)
+    steps = _steps(DEPTH, LANES)
+    if program < slots:
+        row, _, _, first, count = _piece(program, offsets, batch, items, chunk)
+        if count > 0:
+            piece = (row, first, count, columns)
+            peaks, totals = _reduce(operands, piece, steps, count, LANES, WIDTH, MODE)
+            peak, total = _join_lanes(peaks, totals, columns, MODE)
+            _store_state(parts + program * (2 * WIDTH), columns, peak, total, WIDTH, MODE)
+        return
+    taken = tl.where(short < 0, 1, LANES)
+    base = (program - slots) * taken
+    lanes = tl.arange(0, LANES)[:, None]
+    starts, ends = row_bounds(tl.minimum(base + lanes, batch - 1), offsets, items)
+    present = (lanes < taken) & (base + lanes < batch) & (ends - starts <= chunk)
+    counts = tl.where(present, ends - starts, -1).to(tl.int32)
+    if short >= 0:
+        few = tl.where(counts <= short, counts, -1)
+        abreast, depths, longest = (
+            (base + lanes, starts, few, columns),
+            _steps(DEPTH, 1),
+            tl.max(few),
+        )
+        peaks, totals = _reduce(operands, abreast, depths, longest, LANES, WIDTH, MODE)
+        _finish(operands, abreast, depths, longest, peaks, totals, WIDTH, MODE)
+    waiting = tl.where(counts > short, lanes, LANES)
+    lane = tl.min(waiting)
+    while lane < LANES:
+        start, end = row_bounds(base + lane, offsets, items)
+        length = (end - start).to(tl.int32)
+        whole = (base + lane, start, length, columns)
+        lane_peaks, lane_totals = _reduce(operands, whole, steps, length, LANES, WIDTH, MODE)
+        row_peak, row_total = _join_lanes(lane_peaks, lane_totals, columns, MODE)
+        _finish(operands, whole, steps, length, row_peak, row_total, WIDTH, MODE)
+        lane = tl.min(tl.where(waiting > lane, waiting, LANES))
+
+
+@Launcher
+def merge_kernel(
+    out: tl.tensor,
+    offsets: tl.tensor,
+    parts: tl.tensor,
+    batch: tl.int64,
+    items: tl.int64,
+    chunk: tl.int64,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program joins the pieces of the cut row, if any, that starts in its chunk.
+
+    It stores the row's result, or for `pieces_kernel` the row's state in its first slot.
+    """
+    program, columns = _columns(WIDTH, COLUMNS)
+    row, start, end, _, count = _piece(2 * program + 1, offsets, batch, items, chunk)
+    if count == 0:
+        return
+    pieces = (tl.cdiv(end, chunk) - program).to(tl.int32)
+    peaks, totals = _fresh(tl.arange(0, LANES)[:, None] + columns, MODE)
+    for done in range(0, pieces, DEPTH * LANES):
+        steps = done + _steps(DEPTH, LANES)
+        places = parts + (2 * (program + steps) + (steps == 0)) * (2 * WIDTH) + columns
+        mask = (steps < pieces) & (columns < WIDTH)
+        # Modes without a peak never use this load, so the compiler drops it.
+        more = tl.load(places + WIDTH, mask, float("-inf"))
+        peaks, totals = _absorb(peaks, totals, more, tl.load(places, mask, 0.0), MODE)
+    peak, total = _join_lanes(peaks, totals, columns, MODE)
+    if MODE == "sum" or (MODE == "mean" or MODE == "max"):
+        _store_rows(out, (row, start, end - start, columns), peak, total, WIDTH, MODE)
+    else:
+        _store_state(parts + (2 * program + 1) * (2 * WIDTH), columns, peak, total, WIDTH, MODE)
+
+
+@Launcher
+def pieces_kernel(
+    out: tl.tensor,
+    values: tl.tensor,
+    other: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    parts: tl.tensor,
+    batch: tl.int64,
+    items: tl.int64,
+    chunk: tl.int64,
+    values_stride: tl.int64,
+    other_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """A program stores the results for the items of one piece of a cut row."""
+    strides = aligned(values_stride, ALIGN), aligned(other_stride, ALIGN)
+    operands = (out, values, other, order, strides[0], strides[1])
+    program, columns = _columns(WIDTH, COLUMNS)
+    row, start, _, first, count = _piece(program, offsets, batch, items, chunk)
+    if count > 0:
+        state = parts + (start // chunk * 2 + 1) * (2 * WIDTH) + columns[None, :]
+        total = tl.load(state, columns[None, :] < WIDTH)
+        peak = tl.load(state + WIDTH, columns[None, :] < WIDTH)
+        piece = (row, first, count, columns)
+        _finish(operands, piece, _steps(DEPTH, LANES), count, peak, total, WIDTH, MODE)

@@ -1,0 +1,114 @@
+import torch
+
+from harness import EVERY_KERNEL, Case, joined, rows
+from jagged import JaggedTensor, ops, use_kernel
+
+
+def one(b):
+    return b.values(), b.offsets()
+
+
+def tied(values):
+    """Few distinct values, so that maxima tie."""
+    return values.round() - 1
+
+
+def reduced(x, offsets, reduce):
+    results = [(reduce(row) if len(row) else row.sum(0))[None] for row in rows(x, offsets)]
+    return joined(results, x)
+
+
+def with_entries(b):
+    shift, scale = b.tensor(b.size, *b.dims), b.tensor(b.size, *[1] * len(b.dims))
+    return b.values(), b.offsets(), shift, scale.abs() + 1
+
+
+def arithmetic(x, offsets, shift, scale, kernel):
+    jt = JaggedTensor(x, offsets)
+    with use_kernel(kernel):
+        return ((jt - shift) / scale + jt * 0.5).values
+
+
+def arithmetic_oracle(x, offsets, shift, scale):
+    each = zip(rows(x, offsets), shift, scale, strict=True)
+    return joined([(row - a) / c + row * 0.5 for row, a, c in each], x)
+
+
+def lookups(b):
+    """Two groups, in each of which slot i is hit `lengths[i]` times."""
+    slots = torch.repeat_interleave(torch.tensor(b.lengths, dtype=torch.int64))
+    orders = [torch.randperm(b.total, generator=b.generator) for _ in range(2)]
+    data = torch.stack([b.values()[order] for order in orders])
+    return data, b.integers(torch.stack([slots[order] for order in orders]))
+
+
+def scattering(prepare):
+    def inputs(b):
+        data, indices = lookups(b)
+        return prepare(data), indices, torch.zeros(b.size, dtype=torch.int64)
+
+    return inputs
+
+
+def scattered(data, indices, slots, reduce):
+    tables = []
+    for items, index in zip(data, indices, strict=True):
+        hits = [items[index == slot] for slot in range(len(slots))]
+        tables.append(joined([(reduce(x) if len(x) else x.sum(0))[None] for x in hits], items))
+    return torch.stack(tables)
+
+
+def max_whole(x):
+    """The maximum, whose whole gradient goes to each item that ties for it."""
+    peak = x.detach().amax(0)
+    return peak + ((x - x.detach()) * torch.where(peak.isnan(), peak, x == peak)).sum(0)
+
+
+CASES = [
+    Case(
+        "sum",
+        one,
+        lambda x, o, kernel: JaggedTensor(x, o).sum(kernel=kernel),
+        lambda x, o: reduced(x, o, lambda row: row.sum(0)),
+        EVERY_KERNEL,
+    ),
+    Case(
+        "mean",
+        one,
+        lambda x, o, kernel: JaggedTensor(x, o).mean(kernel=kernel),
+        lambda x, o: reduced(x, o, lambda row: row.mean(0)),
+        EVERY_KERNEL,
+    ),
+    Case(
+        "max",
+        lambda b: (tied(b.values()), b.offsets()),
+        lambda x, o, kernel: JaggedTensor(x, o).max(kernel=kernel),
+        lambda x, o: reduced(x, o, lambda row: row.amax(0)),
+    ),
+    Case(
+        "softmax",
+        one,
+        lambda x, o, kernel: JaggedTensor(x, o).softmax(kernel=kernel).values,
+        lambda x, o: joined([row.softmax(0) for row in rows(x, o)], x),
+        EVERY_KERNEL,
+    ),
+    Case("arithmetic", with_entries, arithmetic, arithmetic_oracle),
+    Case(
+        "grouped_gather",
+        lambda b: (b.tensor(2, b.size, *b.dims), lookups(b)[1]),
+        lambda params, indices, kernel: ops.grouped_gather(params, indices, kernel),
+        lambda params, indices: torch.stack([p[i] for p, i in zip(params, indices, strict=True)]),
+    ),
+    Case(
+        "grouped_scatter_sum",
+        scattering(lambda data: data),
+        lambda x, i, slots, kernel: ops.grouped_scatter_sum(x, i, slots.size(0), kernel),
+        lambda *tensors: scattered(*tensors, lambda x: x.sum(0)),
+    ),
+    Case(
+        "grouped_scatter_max",
+        scattering(tied),
+        lambda x, i, slots, kernel: ops.grouped_scatter_max(x, i, slots.size(0), "sum", kernel),
+        lambda *tensors: scattered(*tensors, max_whole),
+    ),
+]
