@@ -2,6 +2,17 @@
 
 from ._cache import KVCache
 from ._hstu import HSTULayer
+from ._hyper_connection import HyperConnection
+from ._next_item import NextItemModel
+from ._ranking import RankingModel
 from ._stack import HSTUStack, L2Layer
 
-__all__ = ["HSTULayer", "HSTUStack", "KVCache", "L2Layer"]
+__all__ = [
+    "HSTULayer",
+    "HSTUStack",
+    "HyperConnection",
+    "KVCache",
+    "L2Layer",
+    "NextItemModel",
+    "RankingModel",
+]

@@ -11,6 +11,7 @@ from ._grouped import grouped_gather, grouped_scatter_max, grouped_scatter_sum
 from ._matmul import jagged_dense_bmm_broadcast_add
 from ._resize import pack_sequence, unpack_sequence
 from ._routing import padded_gather, padded_scatter
+from ._sampled_softmax import sampled_softmax_loss
 from ._sinkhorn import hc_split_sinkhorn
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "pack_sequence",
     "padded_gather",
     "padded_scatter",
+    "sampled_softmax_loss",
     "split_2D_jagged",
     "unpack_sequence",
 ]

@@ -6,7 +6,7 @@ import torch
 from cases.sinkhorn import oracle, sinkhorn_case
 from harness import DEVICE, Batch, assert_matches, check, leaves
 from jagged import Kernel
-from jagged.ops._sinkhorn import hc_split_sinkhorn
+from jagged.ops import hc_split_sinkhorn
 
 both_kernels = pytest.mark.parametrize("kernel", [Kernel.TRITON, Kernel.PYTORCH])
 

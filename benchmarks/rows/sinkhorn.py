@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from jagged.ops._sinkhorn import hc_split_sinkhorn
+from jagged.ops import hc_split_sinkhorn
 
 from ..workloads import Bench, Call, Row, random, size
 

@@ -1,7 +1,7 @@
 import torch
 
 from harness import Case
-from jagged.ops._sinkhorn import hc_split_sinkhorn
+from jagged.ops import hc_split_sinkhorn
 
 
 def oracle(mixes, scale, base, n, iters, eps):

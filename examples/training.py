@@ -1,0 +1,49 @@
+"""What the training examples share: their flags, and cutting a log into rows."""
+
+import argparse
+
+import numpy as np
+import torch
+
+import logs
+from jagged import JaggedTensor
+
+
+def at_least(least: int):
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def device(text: str) -> torch.device:
+    kind, _, index = text.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, got {text}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise argparse.ArgumentTypeError(f"got {text}, but torch sees {found} CUDA devices")
+    return torch.device(text)
+
+
+def make_parser(description: str, epochs_help: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--epochs", type=at_least(0), metavar="N", help=epochs_help)
+    parser.add_argument("--seed", type=at_least(0), default=0, metavar="S", help="(default: 0)")
+    parser.add_argument(
+        "--device",
+        type=device,
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="cpu or cuda (default: cuda if there is one)",
+    )
+    logs.add_arguments(parser)
+    return parser
+
+
+def windows(column: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> JaggedTensor:
+    """Rows of `column[start:end]`, on the CPU. They may overlap."""
+    lengths = ends - starts
+    index = np.arange(lengths.sum()) + np.repeat(ends - lengths.cumsum(), lengths)
+    return JaggedTensor.from_lengths(torch.from_numpy(column[index]), torch.from_numpy(lengths))

@@ -1,0 +1,88 @@
+"""A ranking model: candidates attend to a user's context and history."""
+
+import torch
+from torch import Tensor, nn
+
+from jagged import JaggedTensor
+
+from ._hstu import HSTULayer, check_sizes
+from ._inputs import check_batch, check_ids, embed, shared_offsets
+from ._stack import HSTUStack
+
+
+class RankingModel(nn.Module):
+    """Give each of a user's candidates a logit, such as that of their liking it.
+
+    Production HSTU layers read rows of `[context, history, candidates]`. A history event is its
+    item's embedding plus its action's. Candidates never see each other, so a logit does not depend
+    on which others are asked for. With Triton it never syncs.
+
+    Args:
+        num_actions: How many things a user can do with an item, such as the levels of a rating.
+        num_contexts: How many context ids there are. All context features share one table, so give
+            each its own range.
+        contextual_len: How many context ids a user has.
+        scale: The constant that multiplies the attention's result.
+    """
+
+    def __init__(
+        self,
+        num_items: int,
+        num_actions: int,
+        num_contexts: int,
+        dim: int = 32,
+        *,
+        contextual_len: int = 1,
+        num_layers: int = 2,
+        num_heads: int = 1,
+        head_dim: int = 32,
+        scale: float = 1 / 200,
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        check_sizes(1, num_items=num_items, num_actions=num_actions, num_contexts=num_contexts)
+        check_sizes(1, dim=dim, num_layers=num_layers, head_dim=head_dim)
+        sizes = (dim, num_heads, head_dim, head_dim)
+        self.stack = HSTUStack(
+            HSTULayer(*sizes, scale=scale, dropout=dropout, contextual_len=contextual_len)
+            for _ in range(num_layers)
+        )
+        self.contextual_len = int(contextual_len)
+        self.item_table = nn.Parameter(torch.empty(num_items, dim))
+        self.action_table = nn.Parameter(torch.empty(num_actions, dim))
+        self.context_table = nn.Parameter(torch.empty(num_contexts, dim))
+        self.unknown_action = nn.Parameter(torch.empty(dim))
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # Most items are rare. Starting them small beside the actions keeps their noise out.
+        for table in (self.item_table, self.context_table):
+            nn.init.normal_(table, std=0.02)
+        for table in (self.action_table, self.unknown_action):
+            nn.init.normal_(table, std=1.0)
+
+    def forward(
+        self, context: Tensor, items: JaggedTensor, actions: JaggedTensor, candidates: JaggedTensor
+    ) -> JaggedTensor:
+        """Logits in the rows of `candidates`.
+
+        All arguments are ids. `context` is `[B, contextual_len]`. `items` and `actions` are the
+        histories, oldest first, and have the same lengths.
+        """
+        offsets = shared_offsets("actions", actions, items)
+        check_batch("candidates", candidates, items)
+        check_ids("context", context, self.context_table, offsets.size(0) - 1, self.contextual_len)
+        starts = torch.arange(offsets.size(0), dtype=offsets.dtype, device=offsets.device)
+        features = self.context_table.index_select(0, context.flatten())
+        events = embed("items", items.values, self.item_table)
+        events = events + embed("actions", actions.values, self.action_table)
+        asked = embed("candidates", candidates.values, self.item_table) + self.unknown_action
+
+        known = JaggedTensor(features, starts * self.contextual_len)
+        known = known.concat(JaggedTensor(events, offsets))
+        x = known.concat(JaggedTensor(asked, candidates.offsets))
+        x = self.stack(x.with_values(self.dropout(x.values)), candidates.lengths)
+        _, states = x.split(known.lengths, total=known.values.size(0))
+        return candidates.with_values(self.head(states.values).squeeze(1))

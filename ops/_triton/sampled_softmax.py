@@ -1,0 +1,188 @@
+"""Sampled softmax in Triton. Table rows go straight to registers, a block of samples at a time."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._pytorch.sampled_softmax import table_gradient
+from .._sampled_softmax import LEAST_NORM
+from .launch import Launcher, power_of_two
+
+_LEAST_SQUARE = tl.constexpr(LEAST_NORM**2)
+
+
+@triton.jit
+def _load_unit(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Rows `[n, 1]` of `matrix` in float32, scaled to unit length, and their squared lengths."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    vectors = tl.load(matrix + rows * WIDTH + column, live & (column < WIDTH), 0).to(tl.float32)
+    squares = tl.sum(vectors * vectors, 1, keep_dims=True)
+    if NORMALIZE:
+        vectors *= tl.rsqrt(tl.maximum(squares, _LEAST_SQUARE))
+    return vectors, squares
+
+
+@triton.jit
+def _through_unit(
+    grad: tl.tensor, units: tl.tensor, squares: tl.tensor, NORMALIZE: tl.constexpr
+) -> tl.tensor:
+    """The gradient of the rows that `_load_unit` read, from that of the `units` it returned."""
+    if NORMALIZE:
+        along = tl.where(squares < _LEAST_SQUARE, 0.0, tl.sum(grad * units, 1, keep_dims=True))
+        grad = (grad - units * along) * tl.rsqrt(tl.maximum(squares, _LEAST_SQUARE))
+    return grad
+
+
+@triton.jit
+def _draw(
+    positives: tl.tensor,
+    negatives: tl.tensor,
+    position: tl.tensor,
+    slot: tl.tensor,
+    samples: tl.tensor,
+    items: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The items in a position's slots, of which 0 is the positive, and which of them count."""
+    positive = tl.load(positives + position).to(tl.int64)
+    sampled = (slot > 0) & (slot <= samples)
+    item = tl.load(negatives + position * samples + slot - 1, sampled, 0).to(tl.int64)
+    item = tl.where(sampled, item, positive)
+    return tl.minimum(tl.maximum(item, 0), items - 1), (slot == 0) | (item != positive)
+
+
+@Launcher
+def _sampled_forward(
+    losses: tl.tensor,
+    logits: tl.tensor,
+    queries: tl.tensor,
+    table: tl.tensor,
+    positives: tl.tensor,
+    negatives: tl.tensor,
+    samples: tl.int64,
+    items: tl.int64,
+    sharpness: tl.float32,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> None:
+    """A program computes one position's logits, and its loss by a running log-sum-exp."""
+    position = tl.program_id(0).to(tl.int64)
+    row = position + tl.zeros([1, 1], tl.int64)
+    query, _squares = _load_unit(queries, row, row >= 0, WIDTH, COLUMNS, NORMALIZE)
+    top = tl.full([SLOTS, 1], -3e38, tl.float32)
+    mass = tl.zeros([SLOTS, 1], tl.float32)
+    positive = tl.zeros([SLOTS, 1], tl.float32)
+    first = position * 0
+    while first <= samples:
+        slot = first + tl.arange(0, SLOTS)[:, None]
+        item, live = _draw(positives, negatives, position, slot, samples, items)
+        vectors, _lengths = _load_unit(table, item, live, WIDTH, COLUMNS, NORMALIZE)
+        scores = tl.sum(vectors * query, 1, keep_dims=True) * sharpness
+        scores = tl.where(live, scores, float("-inf"))
+        tl.store(logits + position * (samples + 1) + slot, scores, slot <= samples)
+        positive = tl.where(slot == 0, scores, positive)
+        higher = tl.maximum(top, scores)
+        mass = mass * tl.exp(top - higher) + tl.exp(scores - higher)
+        top = higher
+        first += SLOTS
+    peak = tl.max(top)
+    tl.store(losses + position, peak - tl.sum(positive) + tl.log(tl.sum(mass * tl.exp(top - peak))))
+
+
+@Launcher
+def _sampled_backward(
+    grad_queries: tl.tensor,
+    grad_table: tl.tensor,
+    grad: tl.tensor,
+    probabilities: tl.tensor,
+    queries: tl.tensor,
+    table: tl.tensor,
+    positives: tl.tensor,
+    negatives: tl.tensor,
+    samples: tl.int64,
+    items: tl.int64,
+    sharpness: tl.float32,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> None:
+    """A program computes one query's gradient, and adds its share to `grad_table` if given."""
+    position = tl.program_id(0).to(tl.int64)
+    row, column = position + tl.zeros([1, 1], tl.int64), tl.arange(0, COLUMNS)[None, :]
+    query, query_squares = _load_unit(queries, row, row >= 0, WIDTH, COLUMNS, NORMALIZE)
+    upstream = tl.load(grad + position) * sharpness
+    pulls = tl.zeros([SLOTS, COLUMNS], tl.float32)
+    first = position * 0
+    while first <= samples:
+        slot = first + tl.arange(0, SLOTS)[:, None]
+        item, live = _draw(positives, negatives, position, slot, samples, items)
+        vectors, squares = _load_unit(table, item, live, WIDTH, COLUMNS, NORMALIZE)
+        chances = tl.load(probabilities + position * (samples + 1) + slot, live, 0)
+        weights = tl.where(slot == 0, chances - 1, chances) * upstream
+        pulls += weights * vectors
+        if grad_table is not None:
+            shares = _through_unit(weights * query, vectors, squares, NORMALIZE)
+            targets = grad_table + item * WIDTH + column
+            tl.atomic_add(targets, shares, live & (column < WIDTH), sem="relaxed")
+        first += SLOTS
+    pull = _through_unit(tl.sum(pulls, 0, keep_dims=True), query, query_squares, NORMALIZE)
+    tl.store(grad_queries + row * WIDTH + column, pull, column < WIDTH)
+
+
+@functools.cache
+def _tiling(width: int) -> dict[str, int]:
+    columns = power_of_two(width)
+    slots, warps = min(max(1024 // columns, 1), 32), min(max(columns // 512, 1), 16)
+    return {"WIDTH": width, "COLUMNS": columns, "SLOTS": slots, "num_warps": warps}
+
+
+def forward(
+    losses: Tensor,
+    logits: Tensor,
+    queries: Tensor,
+    table: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    temperature: float,
+    normalize: bool,
+) -> None:
+    tensors = (losses, logits, queries, table, positives, negatives)
+    sizes = (negatives.shape[1], table.shape[0], 1 / temperature)
+    _sampled_forward(len(queries), *tensors, *sizes, NORMALIZE=normalize, **_tiling(table.shape[1]))
+
+
+def backward(
+    grad_queries: Tensor,
+    grad_table: Tensor | None,
+    grad: Tensor,
+    logits: Tensor,
+    queries: Tensor,
+    table: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    temperature: float,
+    normalize: bool,
+) -> None:
+    inputs, sums = (queries, table, positives, negatives), None
+    if grad_table is not None:
+        if torch.are_deterministic_algorithms_enabled():
+            grad_table.copy_(table_gradient(grad, logits, *inputs, temperature, normalize))
+        else:
+            sums = grad_table.float().zero_()
+    tensors = (grad_queries, sums, grad, logits.softmax(1), *inputs)
+    sizes = (negatives.shape[1], table.shape[0], 1 / temperature)
+    _sampled_backward(len(grad), *tensors, *sizes, NORMALIZE=normalize, **_tiling(table.shape[1]))
+    if grad_table is not None and sums is not None and sums is not grad_table:
+        grad_table.copy_(sums)
