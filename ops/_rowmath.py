@@ -241,7 +241,7 @@ def row_mean(values: Tensor, offsets: Tensor, kernel: str) -> Tensor:
 
 
 def row_max(values: Tensor, offsets: Tensor, kernel: str) -> Tensor:
-    """Each row's maximum, `[B, *dims]`; 0 for an empty row. Ties share its gradient. Never syncs."""
+    """Each row's maximum, `[B, *dims]`; 0 if it is empty. Ties share its gradient. Never syncs."""
     return _reduce_rows(values, offsets, "max", kernel)
 
 

@@ -61,6 +61,12 @@ def _steps(DEPTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _flat(tile: tl.tensor) -> tl.tensor:
+    """A tile with its first two axes as one. Only so does a load give threads whole depths."""
+    return tile.reshape(tile.shape[0] * tile.shape[1], tile.shape[2])
+
+
+@triton.jit
 def _load(
     operands: tl.tensor,
     span: tl.tensor,
@@ -68,19 +74,21 @@ def _load(
     WIDTH: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's lines and mask, and its items in `values` and in `other`."""
+    """A tile's lines and mask, both flat, and its items in `values` and in `other`."""
     _, values, other, order, values_stride, other_stride = operands
     _, first, count, columns = span
-    lines = first + steps
+    within = steps < count
+    lines, mask = _flat(first + steps), _flat(within)
     if order is not None:
-        lines = tl.load(order + lines, steps < count, other=0)
-    mask = (steps < count) & (columns < WIDTH)
+        lines = tl.load(order + lines, mask, other=0)
+    mask &= columns < WIDTH
     adds: tl.constexpr = MODE == "sum" or (MODE == "mean" or MODE == "softmax_backward")
     x = tl.load(values + lines * values_stride + columns, mask, 0.0 if adds else float("-inf"))
     y = x
     if MODE == "softmax_backward":
         y = tl.load(other + lines * other_stride + columns, mask, 0.0)
-    return lines, mask, x.to(tl.float32), y.to(tl.float32)
+    shape: tl.constexpr = (within.shape[0], within.shape[1], columns.shape[0])
+    return lines, mask, x.reshape(shape).to(tl.float32), y.reshape(shape).to(tl.float32)
 
 
 @triton.jit
@@ -104,7 +112,7 @@ def _reduce(
         elif MODE == "max":
             terms = tl.where(x == x, 0.0, x)
         elif MODE == "max_shared" or MODE == "max_whole":
-            terms = tl.where(x == x, mask.to(tl.float32), x)
+            terms = tl.where(x == x, mask.reshape(x.shape).to(tl.float32), x)
         else:
             terms = x
         peak, total = _absorb(peak, total, x, terms, MODE)
@@ -162,7 +170,7 @@ def _finish(
                 result = x * (y - total)
             else:
                 result = tl.where(x == peak, share, 0.0) + total * 0.0  # A NaN spoils its column.
-            tl.store(out + lines * WIDTH + columns, result, mask)
+            tl.store(out + lines * WIDTH + columns, _flat(result), mask)
 
 
 @triton.jit
@@ -293,12 +301,13 @@ def merge_kernel(
     pieces = (tl.cdiv(end, chunk) - program).to(tl.int32)
     peaks, totals = _fresh(tl.arange(0, LANES)[:, None] + columns, MODE)
     for done in range(0, pieces, DEPTH * LANES):
-        steps = done + _steps(DEPTH, LANES)
+        steps = done + tl.arange(0, DEPTH * LANES)[:, None]
         places = parts + (2 * (program + steps) + (steps == 0)) * (2 * WIDTH) + columns
         mask = (steps < pieces) & (columns < WIDTH)
         # Modes without a peak never use this load, so the compiler drops it.
-        more = tl.load(places + WIDTH, mask, float("-inf"))
-        peaks, totals = _absorb(peaks, totals, more, tl.load(places, mask, 0.0), MODE)
+        tops = tl.load(places + WIDTH, mask, float("-inf")).reshape(DEPTH, LANES, COLUMNS)
+        terms = tl.load(places, mask, 0.0).reshape(DEPTH, LANES, COLUMNS)
+        peaks, totals = _absorb(peaks, totals, tops, terms, MODE)
     peak, total = _join_lanes(peaks, totals, columns, MODE)
     if MODE == "sum" or (MODE == "mean" or MODE == "max"):
         _store_rows(out, (row, start, end - start, columns), peak, total, WIDTH, MODE)
