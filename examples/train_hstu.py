@@ -88,7 +88,7 @@ def metrics(best: Tensor, targets: Tensor) -> tuple[float, float]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = make_parser(__doc__, "(default: the paper's 101, or 40 on the synthetic log)")
+    parser = make_parser(__doc__, "(default: the paper's 101, or 30 on the synthetic log)")
     parser.add_argument(
         "--save", type=Path, metavar="FILE", help="write the trained model's traced graph here"
     )
@@ -108,7 +108,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(args.seed)
     model = NextItemModel(num_items).to(args.device)
     lasts = lengths.cumsum() - 1
-    epochs = args.epochs if args.epochs is not None else 101 if args.data else 40
+    epochs = args.epochs if args.epochs is not None else 101 if args.data else 30
     train(model, Requests(log, lasts[lengths >= 3] - 1, model.max_len, args.device), epochs)
 
     users = np.flatnonzero(lengths >= 2)

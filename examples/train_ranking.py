@@ -31,7 +31,7 @@ class Requests:
         """The model's arguments, and the candidates' labels."""
         users = self.log.users[cuts]
         starts = np.maximum(self.firsts[users], cuts - MAX_LEN)
-        arguments = [
+        arguments: list[torch.Tensor | JaggedTensor] = [
             torch.from_numpy(users[:, None]),
             windows(self.log.items, starts, cuts),
             windows(self.actions, starts, cuts),
@@ -49,7 +49,9 @@ def to_actions(ratings: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.searchsorted(levels[1:], ratings, side="right")
 
 
-def train(model: RankingModel, requests: Requests, limits: np.ndarray, epochs: int, seed: int):
+def train(
+    model: RankingModel, requests: Requests, limits: np.ndarray, epochs: int, seed: int
+) -> None:
     """Each epoch, every event before its user's limit is a candidate once, in runs cut afresh."""
     rng, users = np.random.default_rng(seed), requests.log.users
     events = np.flatnonzero(np.arange(len(users)) < limits[users])
@@ -83,12 +85,13 @@ def item_means(items: np.ndarray, ratings: np.ndarray, num_items: int) -> np.nda
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = make_parser(__doc__, "(default: 4, or 20 on the synthetic log)")
+    parser = make_parser(__doc__, "(default: 4, or 10 on the synthetic log)")
     parser.add_argument(
         "--liked", type=float, default=4, metavar="R", help="least rating of a like (default: 4)"
     )
     args = parser.parse_args(argv)
     log = logs.load(args, args.seed, need_ratings=True)
+    assert log.ratings is not None
     lengths, num_items, liked = log.lengths, len(log.item_ids), log.ratings >= args.liked
     ends = lengths.cumsum()
     limits = ends - np.minimum(lengths // 4, HELD_OUT)
@@ -108,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     actions = to_actions(log.ratings, log.ratings[~test])
     requests = Requests(log, actions, liked, args.device)
     model = RankingModel(num_items, int(actions.max()) + 1, len(lengths)).to(args.device)
-    epochs = args.epochs if args.epochs is not None else 4 if args.data else 20
+    epochs = args.epochs if args.epochs is not None else 4 if args.data else 10
     train(model, requests, limits, epochs, args.seed)
 
     users, logits = np.flatnonzero(limits < ends), []

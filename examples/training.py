@@ -1,6 +1,7 @@
 """What the training examples share: their flags, and cutting a log into rows."""
 
 import argparse
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import logs
 from jagged import JaggedTensor
 
 
-def at_least(least: int):
+def at_least(least: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")

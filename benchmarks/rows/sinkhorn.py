@@ -43,17 +43,18 @@ def sinkhorn(tokens: int, n: int, train: bool) -> Bench:
     width = n * (n + 2)
     shapes = ((tokens, width), (3,), (width,))
     inputs = [random(*shape, dtype=torch.float32, grad=train) for shape in shapes]
+    mixes, scale, base = inputs
     grads = [random(tokens, *shape, dtype=torch.float32) for shape in ((n,), (n,), (n, n))]
 
     def step(function: Call) -> Call:
         return (lambda: torch.autograd.grad(function(), inputs, grads)) if train else function
 
-    plain = step(lambda: formula(*inputs, n))
+    plain = step(lambda: formula(mixes, scale, base, n))
     peers = {"torch": lambda: plain}
-    if n & (n - 1) == 0 and inputs[0].is_cuda:
+    if n & (n - 1) == 0 and mixes.is_cuda:
         peers["liger"] = lambda: liger(inputs, grads[2] if train else None)
-    ours = step(lambda: hc_split_sinkhorn(*inputs, n, ROUNDS, EPS))
-    return Bench(ours, plain, size(inputs[0]) * (5 if train else 2), peers=peers)
+    ours = step(lambda: hc_split_sinkhorn(mixes, scale, base, n, ROUNDS, EPS))
+    return Bench(ours, plain, size(mixes) * (5 if train else 2), peers=peers)
 
 
 ROWS = [
