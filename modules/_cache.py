@@ -16,7 +16,7 @@ class KVCache:
     """One layer's memory of B histories, made by `encode` and `append`, which never change one.
 
     `k` is `[total, H, Dqk]` and `v` is `[total, H, Dv]`, in the rows of `offsets [B + 1]`.
-    `timestamps` is `[total]`, or empty if the layer read none.
+    `timestamps` is `[total, 1]`, or `[total, 0]` if the layer read none.
     """
 
     k: Tensor
@@ -42,11 +42,11 @@ class KVCache:
         """The histories that `indices` name, which may repeat. Syncs once."""
         k = wrap(self.k, self.offsets).select(indices)
         total = k.values.shape[0]
-        v = wrap(self.v, self.offsets).select(indices, total=total)
-        times = self.timestamps
-        if times.shape[0]:
-            times = wrap(times, self.offsets).select(indices, total=total).values
-        return KVCache(k.values, v.values, k.offsets, times)
+        v, times = (
+            wrap(part, self.offsets).select(indices, total=total).values
+            for part in (self.v, self.timestamps)
+        )
+        return KVCache(k.values, v, k.offsets, times)
 
 
 # Saved files and graphs hold this name.

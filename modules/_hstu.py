@@ -215,7 +215,7 @@ class HSTULayer(nn.Module):
         spec = Spec(offsets, None, num_targets, *biases, self.alpha, self.scale, *mask)
         return *spec, self.num_heads, self.attention_dim, self.hidden_dim, self.form == "paper"
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for theirs, ours in _STU_NAMES.items():
             if prefix + theirs in state_dict:
                 state_dict[prefix + ours] = state_dict.pop(prefix + theirs)

@@ -94,7 +94,7 @@ class HSTUStack(nn.Module):
             )
         return [(layer, cache[index]) for index, layer in enumerate(layers)]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         theirs = prefix + "_stu_layers."
         for name in [name for name in state_dict if name.startswith(theirs)]:
             state_dict[f"{prefix}layers.{name.removeprefix(theirs)}"] = state_dict.pop(name)

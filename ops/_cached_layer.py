@@ -17,7 +17,7 @@ class _Cache(NamedTuple):
     k: Tensor
     v: Tensor
     offsets: Tensor
-    timestamps: Tensor  # int64, and empty if the layer read no times.
+    timestamps: Tensor  # [total, 1], or [total, 0] if the layer read no times.
 
 
 def _check_cache(cache: _Cache, layer: Layer, spec: Spec) -> None:
@@ -31,12 +31,7 @@ def _check_cache(cache: _Cache, layer: Layer, spec: Spec) -> None:
                 f"{name} must be {layer.dtype}, in which this call computes, got {part.dtype}"
             )
     checks.check_offsets("cache.offsets", cache.offsets, layer.x, spec.offsets.shape[0] - 1)
-    checks.check_indices("cache.timestamps", cache.timestamps, layer.x, "total")
-    if checks.known(cache.timestamps.shape[0] != (0 if spec.timestamps is None else total)):
-        raise ValueError(
-            "timestamps must be given in all calls on a cache or in none, got "
-            + ("none now" if spec.timestamps is None else "a cache without them")
-        )
+    checks.check_indices("cache.timestamps", cache.timestamps, layer.x, total, "0 or 1")
 
 
 def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, _Cache | None]:
@@ -63,17 +58,23 @@ def _fake(*args: Any) -> tuple[Tensor, ...]:
         x.new_empty((total, layer.heads, layer.dqk), dtype=layer.dtype),
         x.new_empty((total, layer.heads, layer.dv), dtype=layer.dtype),
         x.new_empty(spec.offsets.shape, dtype=index),
-        x.new_empty(0 if spec.timestamps is None else total, dtype=torch.int64),
+        x.new_empty((total, int(spec.timestamps is not None)), dtype=torch.int64),
     )
 
 
-def _extend(cache: _Cache, new: _Cache, with_times: bool, kernel: str) -> _Cache:
+def _extend(cache: _Cache, new: _Cache, kernel: str) -> _Cache:
+    if cache.timestamps.shape[1] != new.timestamps.shape[1]:
+        raise ValueError(
+            "timestamps must be given in all calls on a cache or in none, got "
+            + ("a cache without them" if new.timestamps.shape[1] else "none now")
+        )
     checks.verify_offsets("cache.offsets", cache.offsets, cache.k.shape[0])
     sides = (cache.offsets, new.offsets, None, None, None, kernel)
     k, offsets = concat(cache.k, new.k, *sides)
-    times = new.timestamps
-    if with_times:
-        times = concat(cache.timestamps.long(), times, *sides)[0]
+    if new.timestamps.shape[1]:
+        times = concat(cache.timestamps.long(), new.timestamps, *sides)[0]
+    else:
+        times = new.timestamps.new_empty((k.shape[0], 0))
     return _Cache(k, concat(cache.v, new.v, *sides)[0], offsets, times)
 
 
@@ -83,18 +84,17 @@ def _run(*args: Any) -> tuple[Tensor, ...]:
     verify_spec(spec, x.shape[0], x.shape[0])
     out, uvqk = layer.project()
     q, k, v = layer.qkv(uvqk)
-    new = _Cache(
-        k, v, offsets, x.new_empty(0, dtype=torch.int64) if times is None else times.long()
-    )
+    column = offsets.new_empty((x.shape[0], 0)) if times is None else times[:, None]
+    new = _Cache(k, v, offsets, column.long())
     if past is None:
         cache = _Cache(*(part.clone(memory_format=torch.contiguous_format) for part in new))
     else:
-        cache = _extend(past, new, times is not None, layer.kernel)
+        cache = _extend(past, new, layer.kernel)
     spec = spec._replace(
         offsets=cache.offsets,
         query_offsets=None if past is None else offsets,
         num_targets=offsets.diff() if candidates else None,
-        timestamps=None if times is None else cache.timestamps,
+        timestamps=None if times is None else cache.timestamps[:, 0],
     )
     layer.finish(out, uvqk, attend(q, cache.k, cache.v, spec, layer.kernel), Dropout(None, 0))
     return out, *cache

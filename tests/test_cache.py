@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from harness import DEVICE, assert_matches
-from jagged import JaggedTensor, use_kernel
+from jagged import JaggedTensor, export, use_kernel
 from jagged.modules import HSTUStack, KVCache, L2Layer
 from layers import FORMS, KERNELS, batch, make_layer, times_of
 
@@ -128,6 +128,13 @@ def test_compiles_whole():
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.no_grad():
         assert_serves_alike(compiled, model, ([3, 4], [2, 3]))
+
+
+@pytest.mark.compiles
+def test_exports_with_dynamic_sizes():
+    model = Serve()
+    program = export(model, (model.stack.encode(*timed([3, 4]))[1], *timed([2, 3])))
+    assert_serves_alike(program.module(), model, ([5], [1]), ([0, 2, 9], [4, 0, 4]))
 
 
 class Calls(torch.overrides.TorchFunctionMode):

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cases.layer import layer_oracle
 from harness import DEVICE, assert_matches, rows
-from jagged import JaggedTensor, Kernel, use_kernel
+from jagged import JaggedTensor, use_kernel
 from jagged.modules import HSTULayer, HSTUStack, L2Layer
 from jagged.ops._dropout import Dropout
 from jagged.ops._layer import NORMS, Weights

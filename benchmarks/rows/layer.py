@@ -1,6 +1,8 @@
 """The production HSTU layer with 4 heads: a training step, and scoring against a cache."""
 
+import sys
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import torch
@@ -44,6 +46,8 @@ def step(workload: str, dim: int = 512, autocast: bool = False) -> Bench:
             return ours()
 
     def gr() -> Call:
+        # It imports, for ops that the layer never calls, a module that torchrec's releases lack.
+        sys.modules.setdefault("torchrec.modules.sorted_index_select", Mock())
         from generative_recommenders.modules.stu import STULayer, STULayerConfig
 
         config = STULayerConfig(dim, HEADS, layer.hidden_dim, layer.attention_dim, DROPOUT)

@@ -13,7 +13,9 @@ STEP = tl.constexpr(_dropout.STEP)
 
 
 @triton.jit
-def _tile(tile, total, ITEMS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr):
+def _tile(
+    tile: tl.tensor, total: tl.tensor, ITEMS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return a tile's items `[ITEMS, 1]`, its columns `[1, WIDE]`, and which elements exist."""
     items = tile.to(tl.int64) * ITEMS + tl.arange(0, ITEMS)[:, None]
     columns = tl.arange(0, WIDE)[None, :]
@@ -21,12 +23,14 @@ def _tile(tile, total, ITEMS: tl.constexpr, WIDTH: tl.constexpr, WIDE: tl.conste
 
 
 @triton.jit
-def _load(pointers, mask):
+def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0).to(tl.float32)
 
 
 @triton.jit
-def _affine(values, weight, bias, columns, WIDTH: tl.constexpr):
+def _affine(
+    values: tl.tensor, weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     # Loaded in the tile's own shape, the vectors need no trip through shared memory to match it.
     columns = tl.broadcast_to(columns, values.shape)
     if weight is not None:
@@ -37,7 +41,9 @@ def _affine(values, weight, bias, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _standardize(values, columns, WIDTH: tl.constexpr):
+def _standardize(
+    values: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return each item at mean 0 and variance 1, and the factor that scaled it."""
     mean = tl.sum(values, 1, keep_dims=True) * (1.0 / WIDTH)
     centred = tl.where(columns < WIDTH, values - mean, 0.0)
@@ -46,14 +52,22 @@ def _standardize(values, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _standardize_backward(grad, standard, factor, WIDTH: tl.constexpr):
+def _standardize_backward(
+    grad: tl.tensor, standard: tl.tensor, factor: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     mean = tl.sum(grad, 1, keep_dims=True) * (1.0 / WIDTH)
     along = tl.sum(grad * standard, 1, keep_dims=True) * (1.0 / WIDTH)
     return (grad - mean - standard * along) * factor
 
 
 @triton.jit
-def _store_sums(sums, for_weight, for_bias, WIDTH: tl.constexpr, WIDE: tl.constexpr):
+def _store_sums(
+    sums: tl.tensor,
+    for_weight: tl.tensor,
+    for_bias: tl.tensor,
+    WIDTH: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
     """Write this program's share of a norm's parameter gradients to `sums [programs, 2, WIDTH]`."""
     columns = tl.arange(0, WIDE)
     pointers = sums + tl.program_id(0).to(tl.int64) * (2 * WIDTH) + columns
@@ -62,22 +76,24 @@ def _store_sums(sums, for_weight, for_bias, WIDTH: tl.constexpr, WIDE: tl.conste
 
 
 @triton.jit
-def _fold(bits):
+def _fold(bits: tl.tensor) -> tl.tensor:
     return bits ^ ((bits >> 15) & 0x1FFFF)
 
 
 @triton.jit
-def _scramble(bits):
+def _scramble(bits: tl.tensor) -> tl.tensor:
     return _fold(bits * FIRST) * SECOND
 
 
 @triton.jit
-def _keys(places, seed):
+def _keys(places: tl.tensor, seed: tl.tensor) -> tl.tensor:
     return _fold(_scramble(places.to(tl.int32) + seed.to(tl.int32)))
 
 
 @triton.jit
-def _gains(seed, items, columns, threshold, gain):
+def _gains(
+    seed: tl.tensor, items: tl.tensor, columns: tl.tensor, threshold: tl.tensor, gain: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """What dropout multiplies the gate's first, second and third part by."""
     first, second, third = 1.0, 1.0, 1.0
     if seed is not None:
@@ -90,7 +106,16 @@ def _gains(seed, items, columns, threshold, gain):
 
 
 @triton.jit
-def _store_gated(pointers, mask, u, a, normed, gains, WIDTH: tl.constexpr, CONCAT: tl.constexpr):
+def _store_gated(
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    u: tl.tensor,
+    a: tl.tensor,
+    normed: tl.tensor,
+    gains: tl.tensor,
+    WIDTH: tl.constexpr,
+    CONCAT: tl.constexpr,
+) -> None:
     if CONCAT:
         tl.store(pointers, u * gains[0], mask)
         tl.store(pointers + WIDTH, a * gains[1], mask)

@@ -8,7 +8,7 @@ from jagged.ops._layer import Weights, hstu_layer
 
 from .attention import attention_oracle, times, within
 
-HEADS, DQK, DV, SCALE = 2, 5, 8, 0.25
+HEADS, DQK, DV, SCALE = 1, 5, 16, 0.25
 
 
 def layer_oracle(x, offsets, weights, heads, dqk, dv, paper, gains=1, **attention):
