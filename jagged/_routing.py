@@ -19,38 +19,36 @@ class RoutingPlan:
     offsets: Tensor  # [num_experts + 1]: those of the routed tensor
     counts: Tensor  # [num_experts]: each expert's tokens, without padding
 
-    def dispatch(self, tokens: Tensor, *, kernel: Kernel = Kernel.AUTO) -> JaggedTensor:
+    def dispatch(self, x: Tensor, *, kernel: Kernel = Kernel.AUTO) -> JaggedTensor:
         """Route more data, `[tokens, *dims]` of any dtype, the same way."""
-        routed = _routing.dispatch(
-            tokens, self.places, self.owners, None, None, kernel_name(kernel)
-        )
+        routed = _routing.dispatch(x, self.places, self.owners, None, None, kernel_name(kernel))
         return wrap(routed[0], self.offsets)
 
     def combine(
         self,
-        results: JaggedTensor | Tensor,
+        x: JaggedTensor | Tensor,
         weights: Tensor | None = None,
         *,
         kernel: Kernel = Kernel.AUTO,
     ) -> Tensor:
         """Sum each token's results, times `weights [tokens, top_k]`, into `[tokens, *dims]`.
 
-        `results` has the routed tensor's rows, or is the values of such a tensor. Its padding is
-        not read. The sum is taken in float32 at least, and has the dtype of `results`.
+        `x` has the routed tensor's rows, or is the values of such a tensor. Its padding is
+        not read. The sum is taken in float32 at least, and has the dtype of `x`.
         """
-        values = results.values if isinstance(results, JaggedTensor) else results
+        values = x.values if isinstance(x, JaggedTensor) else x
         return _routing.combine(values, self.places, self.owners, weights, kernel_name(kernel))
 
 
 def route(
-    tokens: Tensor,
+    x: Tensor,
     experts: Tensor,
     num_experts: int,
     *,
     block: int = 1,
     kernel: Kernel = Kernel.AUTO,
 ) -> tuple[JaggedTensor, RoutingPlan]:
-    """Copy each of `tokens [T, *dims]` to the experts that `experts [T, top_k]` name.
+    """Copy each token of `x [tokens, *dims]` to the experts that `experts [tokens, top_k]` name.
 
     Returns a JaggedTensor with one row an expert, which holds its tokens in their order, and the
     plan that combines the results. Rows are padded with zeros to a multiple of `block` items. It
@@ -59,7 +57,7 @@ def route(
     """
     parts = _routing.plan_from_experts(experts, num_experts, block, kernel_name(kernel))
     plan = RoutingPlan(parts[0], parts[1], parts[2], parts[3])
-    return plan.dispatch(tokens, kernel=kernel), plan
+    return plan.dispatch(x, kernel=kernel), plan
 
 
 RoutingPlan.__module__ = "jagged"

@@ -1,6 +1,7 @@
 """Layers and models on JaggedTensor."""
 
 from ._cache import KVCache
+from ._experts import MixtureOfExperts
 from ._hstu import HSTULayer
 from ._hyper_connection import HyperConnection
 from ._next_item import NextItemModel
@@ -13,6 +14,7 @@ __all__ = [
     "HyperConnection",
     "KVCache",
     "L2Layer",
+    "MixtureOfExperts",
     "NextItemModel",
     "RankingModel",
 ]

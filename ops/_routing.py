@@ -18,9 +18,11 @@ from ._pytorch.rows import as_matrix, item_rows, running_total
 from ._rowmath import GATHER
 
 _LINK = Backends("gather", triton=None)
+_KEYS = (torch.uint8, torch.int16, torch.int64)
 
 
 def _check_plan(x: Tensor, places: Tensor, owners: Tensor, weights: Tensor | None) -> None:
+    checks.check_device("the routing indices", places, x)
     checks.check_indices("places", places, x, "tokens", "top_k")
     checks.check_indices("owners", owners, x, "total")
     if weights is not None:
@@ -39,7 +41,8 @@ def _combine_fake(
     x: Tensor, places: Tensor, owners: Tensor, weights: Tensor | None, kernel: str
 ) -> Tensor:
     _check_plan(x, places, owners, weights)
-    checks.check_floating("x", x)
+    if not x.is_complex():
+        checks.check_floating("x", x)
     checks.check_shape("x", x, owners.shape[0], "...")
     return x.new_empty((places.shape[0], *x.shape[1:]))
 
@@ -271,8 +274,6 @@ def _experts(
         offsets[-1:].fill_(owners.shape[0])
     return *_link((places, owners), kernel, order, bins, offsets[1:]), offsets, counts
 
-
-_KEYS = (torch.uint8, torch.int16, torch.int64)
 
 # A plan, then the routed tensor's offsets and each expert's number of assignments.
 plan_from_experts = define(

@@ -25,7 +25,7 @@ def gather(out: Tensor, tables: Tensor, indices: Tensor) -> None:
 def combine(out: Tensor, routed: Tensor, places: Tensor, weights: Tensor | None) -> None:
     places, wide = places.clamp(0, routed.shape[0] - 1), accumulator(routed.dtype)
     weights = None if weights is None else weights.view(places.shape).to(wide)
-    if routed.dtype == wide and routed.is_cpu:
+    if routed.is_cpu and routed.dtype in (torch.float32, torch.float64):
         bags = torch.nn.functional.embedding_bag
         out.copy_(bags(places, routed, mode="sum", per_sample_weights=weights))
         return
