@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Backends, Kernel, backward_kernel, kernel_name
-from ._library import define, lower, no_second_derivative
+from ._library import define, lower, no_second_derivative, only_needed
 
 ATTENTION = Backends("attention")
 TIME_BUCKETS = 129
@@ -172,10 +172,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     dq, dk, dv, position, time = _backward_operator(grad, *ctx.saved_tensors, *ctx.rest)
-    grads = (dq, dk, dv, None, None, None, position, time, *(None,) * 8)
-    return tuple(
-        g if needed else None for g, needed in zip(grads, ctx.needs_input_grad, strict=True)
-    )
+    return only_needed(ctx, dq, dk, dv, None, None, None, position, time)
 
 
 _operator = define(

@@ -36,16 +36,20 @@ class _Preference(threading.local):
 
 
 _preference = _Preference()
-_NAMES = {kernel.value: kernel.value for kernel in Kernel}
+_AUTO = Kernel.AUTO
+_NAMES = tuple(kernel.value for kernel in Kernel)
 
 
 def kernel_name(kernel: Kernel) -> str:
     """Return the string that stands for `kernel` in an operator call."""
-    if not isinstance(kernel, str):
+    if kernel is _AUTO:
+        name = "auto"
+    elif not isinstance(kernel, str):
         raise TypeError(f"kernel must be a jagged.Kernel, got {kernel!r}")
-    name = _NAMES.get(kernel.value if isinstance(kernel, Kernel) else kernel)
-    if name is None:
-        raise ValueError(f"kernel must be one of {', '.join(_NAMES)}, got {kernel!r}")
+    else:
+        name = kernel.value if isinstance(kernel, Kernel) else kernel
+        if name not in _NAMES:
+            raise ValueError(f"kernel must be one of {', '.join(_NAMES)}, got {kernel!r}")
     # A compiled backward is built ahead of time, so the preference goes into the graph, guarded.
     if name == "auto" and torch.compiler.is_dynamo_compiling():
         return _preference.request

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+# The dict behind `os.environ`, whose own `get` raises and catches two exceptions for a missing key.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_CHECK, _ON = os.environ.encodekey("JAGGED_CHECK"), os.environ.encodevalue("1")
 
 
 def known(condition: bool) -> bool:
@@ -26,7 +29,7 @@ def checks_contents(tensor: Tensor, asked: bool = False) -> bool:
     """Whether to read `tensor`'s contents: on a CPU, when `asked`, or under JAGGED_CHECK=1."""
     if tensor.is_cpu:
         return True
-    if asked or os.environ.get("JAGGED_CHECK") == "1":
+    if asked or _ENVIRONMENT.get(_CHECK) == _ON:
         return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     return False
 
@@ -78,7 +81,13 @@ def check_offsets(name: str, offsets: Tensor, like: Tensor, batch: int | None = 
     """Check the form of `offsets`, which must describe `batch` rows if given; return that count."""
     if offsets.dtype not in INDEX_DTYPES or offsets.ndim != 1 or offsets.device != like.device:
         check_indices(name, offsets, like, "B + 1")
-    rows = offsets.shape[0] - 1
+    rows = offsets.numel() - 1
+    if (
+        type(rows) is int
+        and rows >= 0
+        and (batch is None or (type(batch) is int and rows == batch))
+    ):
+        return rows
     if known(rows < 0):
         raise ValueError(f"{name} must hold at least the leading 0, got an empty tensor")
     if batch is not None and known(rows != batch):

@@ -30,9 +30,7 @@ _L2 = (_Names("minus_l2_x", "minus_l2_offsets", ""), _Names("l2_x", "l2_offsets"
 Rows = Tensor | int  # One side's rows: their offsets, or the length that they all have.
 
 
-def _rows(names: _Names, offsets: Tensor | None, length: int | None) -> Rows:
-    if offsets is not None:
-        return offsets
+def _dense_length(names: _Names, length: int | None) -> int:
     if length is None:
         raise ValueError(f"{names.length} must be given when {names.offsets} is None")
     checks.check_count(names.length, length)
@@ -49,14 +47,18 @@ def _check_sides(
 ) -> tuple[tuple[_Names, _Names], Rows, Rows, int | None]:
     """Return the sides' names and rows, and the batch size if either side has offsets."""
     names = _PLAIN if context is None else _L2
-    checks.check_count("contextual_seq_len", context)
+    if context is not None:
+        checks.check_count("contextual_seq_len", context)
     batch = None
+    left: Rows | None = offsets_left
+    right: Rows | None = offsets_right
     if offsets_left is not None:
         batch = checks.check_offsets(names[0].offsets, offsets_left, like)
     if offsets_right is not None:
         batch = checks.check_offsets(names[1].offsets, offsets_right, like, batch)
-    left, right = _rows(names[0], offsets_left, len_left), _rows(names[1], offsets_right, len_right)
-    return names, left, right, batch
+    if left is None:
+        left = _dense_length(names[0], len_left)
+    return names, left, _dense_length(names[1], len_right) if right is None else right, batch
 
 
 def _check_dense(names: _Names, rows: Rows, batch: int, total: int) -> None:
@@ -68,43 +70,59 @@ def _check_dense(names: _Names, rows: Rows, batch: int, total: int) -> None:
 
 
 def _concat_outputs(
-    left: Tensor, right: Tensor, *sides: Any
-) -> tuple[Tensor, Tensor, tuple[_Names, _Names], Rows, Rows]:
-    names, left_rows, right_rows, batch = _check_sides(left, *sides)
-    shape, other = left.shape, right.shape
-    if not shape or not other or shape[1:] != other[1:]:
+    left: Tensor,
+    right: Tensor,
+    offsets_left: Tensor | None,
+    offsets_right: Tensor | None,
+    len_left: int | None,
+    len_right: int | None,
+    context: int | None,
+) -> tuple[Tensor, Tensor, Rows, Rows]:
+    names, left_rows, right_rows, batch = _check_sides(
+        left, offsets_left, offsets_right, len_left, len_right, context
+    )
+    if not left.ndim or not right.ndim:
         checks.check_shape(names[0].values, left, "total", "...")
-        checks.check_shape(names[1].values, right, "total", *shape[1:])
+        checks.check_shape(names[1].values, right, "total", "...")
+    (total_left, *dims), (total_right, *other_dims) = left.shape, right.shape
+    if dims != other_dims:
+        checks.check_shape(names[1].values, right, "total", *dims)
     checks.check_dtype(names[1].values, right, left)
-    if batch is None:
-        length = sides[2] + sides[3]
-        batch = (shape[0] + other[0]) // length if length else 0
-    _check_dense(names[0], left_rows, batch, shape[0])
-    _check_dense(names[1], right_rows, batch, other[0])
-    dtypes = {side.dtype for side in sides[:2] if side is not None}
-    offsets = left.new_empty(batch + 1, dtype=dtypes.pop() if len(dtypes) == 1 else torch.int64)
-    return left.new_empty((shape[0] + other[0], *shape[1:])), offsets, names, left_rows, right_rows
+    if offsets_left is None or offsets_right is None:
+        if batch is None:
+            length = left_rows + right_rows
+            batch = (total_left + total_right) // length if length else 0
+        _check_dense(names[0], left_rows, batch, total_left)
+        _check_dense(names[1], right_rows, batch, total_right)
+    # The joined offsets are int32 only if all that were given are.
+    like = offsets_left
+    if like is None or (offsets_right is not None and like.dtype is torch.int32):
+        like = offsets_right
+    offsets = (
+        left.new_empty(batch + 1, dtype=torch.int64) if like is None else like.new_empty(batch + 1)
+    )
+    return left.new_empty((total_left + total_right, *dims)), offsets, left_rows, right_rows
 
 
 def _concat_fake(*args: Any) -> tuple[Tensor, Tensor]:
     return _concat_outputs(*args[:-1])[:2]
 
 
-def _verify(names: tuple[_Names, _Names], *sides: tuple[Tensor, Rows]) -> None:
-    if checks.checks_contents(sides[0][0]):
-        for name, (values, rows) in zip(names, sides, strict=True):
-            if isinstance(rows, Tensor):
-                checks.read_offsets(name.offsets, rows, values.shape[0])
+def _read_sides(context: int | None, *sides: tuple[Tensor, Rows]) -> None:
+    for names, (values, rows) in zip(_PLAIN if context is None else _L2, sides, strict=True):
+        if isinstance(rows, Tensor):
+            checks.read_offsets(names.offsets, rows, values.shape[0])
 
 
-def _concat(left: Tensor, right: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    *sides, kernel = args
-    whole, offsets, names, left_rows, right_rows = _concat_outputs(left, right, *sides)
-    checks.check_fits("the offsets", offsets.dtype, whole.shape[0])
-    _verify(names, (left, left_rows), (right, right_rows))
-    COPY.choose(kernel, left).concat(
-        whole, offsets, left, right, left_rows, right_rows, sides[-1] or 0
-    )
+def _concat(*args: Any) -> tuple[Tensor, Tensor]:
+    left, right, _, _, _, _, context, kernel = args
+    whole, offsets, left_rows, right_rows = _concat_outputs(*args[:-1])
+    if offsets.dtype is torch.int32:
+        checks.check_fits("the offsets", torch.int32, whole.shape[0])
+    if checks.checks_contents(left):
+        _read_sides(context, (left, left_rows), (right, right_rows))
+    backend = COPY.choose(kernel, left)
+    backend.concat(whole, offsets, left, right, left_rows, right_rows, context or 0)
     return whole, offsets
 
 
@@ -187,7 +205,8 @@ def _split(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         _check_split(values, *args[:5], total_left, total_right, args[-1])
     left = values.new_empty((total_left, *dims))
     right = values.new_empty((total - total_left, *dims))
-    _verify(names, (left, left_rows), (right, right_rows))
+    if checks.checks_contents(values):
+        _read_sides(args[4], (left, left_rows), (right, right_rows))
     COPY.choose(args[-1], values).split(
         values, batch, left, right, left_rows, right_rows, args[4] or 0
     )

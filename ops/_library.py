@@ -5,12 +5,16 @@ have defaults.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.fx import Proxy
+
+from ._shortcut import Shortcut, schema_type
 
 _LIBRARY = torch.library.Library("jagged", "DEF")
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(
@@ -51,7 +55,11 @@ def define(
         under_autocast = functools.partial(_call_under_autocast, operator, autocast, device)
         _LIBRARY.impl(name, under_autocast, f"Autocast{device.upper()}")
 
+    shortcut = Shortcut(operator, run, save, backward)
+
     def call(*args: Any) -> Any:
+        if not is_compiling() and (target := shortcut.find(args)) is not None:
+            return target(*args)
         try:
             return packet(*args)
         except (RuntimeError, AttributeError):
@@ -59,6 +67,12 @@ def define(
             raise
 
     return call
+
+
+def only_needed(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What a `backward` returns: these first gradients where they are needed, and else None."""
+    pairs = itertools.zip_longest(grads, ctx.needs_input_grad)
+    return tuple(grad if needed else None for grad, needed in pairs)
 
 
 def no_second_derivative(ctx: Any, *grads: Tensor) -> None:
@@ -118,11 +132,9 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
 def _check_types(operator: Any, args: tuple[Any, ...]) -> None:
     """After a failed call, raise a TypeError if an argument of the wrong type was the cause."""
     for parameter, value in zip(operator._schema.arguments, args, strict=False):
-        expected = str(parameter.type)
-        if expected.startswith("Optional["):
-            if value is None:
-                continue
-            expected = expected.removeprefix("Optional[")[:-1]
+        expected, optional = schema_type(parameter)
+        if optional and value is None:
+            continue
         if not isinstance(value, (Proxy, *_PYTHON_TYPES.get(expected, (object,)))):
             raise TypeError(
                 f"{parameter.name} must be of type {expected}, got {type(value).__name__}"

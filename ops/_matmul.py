@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _checks as checks
 from ._backend import FLOATS, Backends, Kernel, backward_kernel, kernel_name
-from ._library import define, lower
+from ._library import define, lower, only_needed
 
 _MATMUL = Backends("matmul", fbgemm=FLOATS)
 
@@ -45,18 +46,15 @@ def _bmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     values, offsets, dense = ctx.saved_tensors
     for_values, _, for_dense, for_bias, _ = ctx.needs_input_grad
     grad_values = grad_dense = grad_bias = None
-    if for_values:
-        grad_values = bmm(grad, offsets, dense.transpose(1, 2), None, ctx.kernel)
+    together = for_values and for_dense and not torch.is_grad_enabled()
     if for_dense or for_bias:
         left = values if for_dense else values[:, :0]
-        grad_dense, grad_bias = _row_products(left, grad, offsets, for_bias, ctx.kernel)
-    return (
-        grad_values,
-        None,
-        grad_dense if for_dense else None,
-        grad_bias if for_bias else None,
-        None,
-    )
+        grad_dense, grad_bias, grad_values = _row_products(
+            left, grad, offsets, dense if together else None, for_bias, ctx.kernel
+        )
+    if for_values and not together:
+        grad_values = bmm(grad, offsets, dense.transpose(1, 2), None, ctx.kernel)
+    return only_needed(ctx, grad_values, None, grad_dense, grad_bias)
 
 
 bmm = define(
@@ -70,39 +68,45 @@ bmm = define(
 
 
 def _products_fake(
-    left: Tensor, right: Tensor, offsets: Tensor, with_sums: bool, kernel: str
-) -> tuple[Tensor, Tensor]:
+    left: Tensor, right: Tensor, offsets: Tensor, dense: Tensor | None, with_sums: bool, kernel: str
+) -> tuple[Tensor, Tensor, Tensor]:
     checks.check_shape("left", left, "total", "K")
     checks.check_shape("right", right, left.shape[0], "N")
     checks.check_dtype("right", right, left)
-    batch, width = checks.check_offsets("offsets", offsets, left), right.shape[1]
-    sums = left.new_empty((batch, width if with_sums else 0))
-    return left.new_empty((batch, left.shape[1], width)), sums
+    batch, k, n = checks.check_offsets("offsets", offsets, left), left.shape[1], right.shape[1]
+    if dense is not None:
+        checks.check_shape("dense", dense, batch, k, n)
+    sums = left.new_empty((batch, n if with_sums else 0))
+    return left.new_empty((batch, k, n)), sums, left.new_empty(0 if dense is None else left.shape)
 
 
 def _products(
-    left: Tensor, right: Tensor, offsets: Tensor, with_sums: bool, kernel: str
-) -> tuple[Tensor, Tensor]:
-    products, sums = _products_fake(left, right, offsets, with_sums, kernel)
+    left: Tensor, right: Tensor, offsets: Tensor, dense: Tensor | None, with_sums: bool, kernel: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    products, sums, back = _products_fake(left, right, offsets, dense, with_sums, kernel)
     checks.verify_offsets("offsets", offsets, left.shape[0])
     if not right.numel() or not products.shape[0]:
-        return products.zero_(), sums.zero_()
-    backend = _MATMUL.choose(kernel, left)
-    backend.row_products(products, sums if with_sums else None, left, right, offsets.contiguous())
-    return products, sums
+        return products.zero_(), sums.zero_(), back.zero_()
+    outputs = (products, sums if with_sums else None, back if back.numel() else None)
+    dense = dense if back.numel() else None
+    _MATMUL.choose(kernel, left).row_products(*outputs, left, right, offsets.contiguous(), dense)
+    return products, sums, back
 
 
-def _products_backward(ctx: Any, products: Tensor, sums: Tensor) -> tuple[Tensor | None, ...]:
+def _products_backward(
+    ctx: Any, products: Tensor, sums: Tensor, back: Tensor
+) -> tuple[Tensor | None, ...]:
     left, right, offsets = ctx.saved_tensors
     grad_left = bmm(right, offsets, products.transpose(1, 2), None, ctx.kernel)
-    bias = sums if sums.shape[1] else None
-    return grad_left, bmm(left, offsets, products, bias, ctx.kernel), None, None, None
+    grad_right = bmm(left, offsets, products, sums if sums.shape[1] else None, ctx.kernel)
+    return only_needed(ctx, grad_left, grad_right)
 
 
-# For each row, `left.T @ right` and the sum of `right`: the gradients of `dense` and `bias`.
+# For each row, `left.T @ right`, the sum of `right`, and `right @ dense.T`: all of bmm's gradients
+# from one read of `right`. The third is asked for only where no second derivative will follow.
 _row_products = define(
-    "row_products(Tensor left, Tensor right, Tensor offsets, bool with_sums, str kernel) "
-    "-> (Tensor, Tensor)",
+    "bmm_backward(Tensor left, Tensor right, Tensor offsets, Tensor? dense, bool with_sums, "
+    "str kernel) -> (Tensor, Tensor, Tensor)",
     _products,
     _products_fake,
     backward=_products_backward,

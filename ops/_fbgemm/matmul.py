@@ -25,8 +25,16 @@ def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tenso
 
 
 def row_products(
-    products: Tensor, sums: Tensor | None, left: Tensor, right: Tensor, offsets: Tensor
+    products: Tensor,
+    sums: Tensor | None,
+    back: Tensor | None,
+    left: Tensor,
+    right: Tensor,
+    offsets: Tensor,
+    dense: Tensor | None,
 ) -> None:
+    if back is not None and dense is not None:
+        bmm(back, right, offsets, dense.transpose(1, 2), None)
     height, rows, tile_offsets = mean_tiles(offsets, left.shape[0])
     # A column of ones makes the last line of each product the sum of `right`.
     left = torch.nn.functional.pad(left.float(), (0, 1), value=1.0).contiguous()

@@ -53,8 +53,16 @@ def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tenso
 
 
 def row_products(
-    products: Tensor, sums: Tensor | None, left: Tensor, right: Tensor, offsets: Tensor
+    products: Tensor,
+    sums: Tensor | None,
+    back: Tensor | None,
+    left: Tensor,
+    right: Tensor,
+    offsets: Tensor,
+    dense: Tensor | None,
 ) -> None:
+    if back is not None and dense is not None:
+        bmm(back, right, offsets, dense.transpose(1, 2), None)
     left, right = left.to(accumulator(left.dtype)), right.to(accumulator(left.dtype))
     if _row_by_row(left, products):
         lengths = offsets.diff().tolist()

@@ -1,20 +1,18 @@
 """HSTU attention on Triton: tile sizes and launches."""
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
+from .._attention import Spec
 from .._backend import interpreting
-from .attention_kernels import key_kernel, query_kernel, table_kernel
-from .launch import Launcher, alignment, dot_precision, is_hopper, power_of_two, processors
-from .tiles import descriptors, unit_step
+from . import attention_bias as bias
+from .attention_kernels import key_kernel, query_kernel
+from .launch import Launcher, alignment, dot_precision, is_hopper, power_of_two
+from .tiles import describe, descriptors, unit_step
 
 MAX_HEAD_SIZE = 256
-_SHARED_COPIES = 32
 
 
 class _Tiles(NamedTuple):
@@ -22,27 +20,36 @@ class _Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    tma: bool = False
     held: tuple[int, ...] = ()  # Which operands stay in registers, counting from q
 
 
+# By pass, head size and bias. Triton waits for each product before it goes on, so these are small
+# enough for several programs to share a multiprocessor and fill each other's waits.
+_HOPPER = {
+    ("out", 64, False): _Tiles(64, 64, 4, 3, (0,)),
+    ("dq", 64, False): _Tiles(64, 32, 4, 3),
+    ("dkv", 64, False): _Tiles(32, 64, 4, 3),
+    ("out", 128, False): _Tiles(128, 32, 4, 3),
+    ("dq", 128, False): _Tiles(64, 64, 4, 3, (0, 4)),
+    ("dkv", 128, False): _Tiles(32, 64, 4, 3),
+    ("out", 64, True): _Tiles(64, 32, 4, 3),
+    ("dq", 64, True): _Tiles(64, 32, 4, 3),
+    ("dkv", 64, True): _Tiles(32, 64, 4, 3),
+    ("out", 128, True): _Tiles(64, 32, 4, 3),
+    ("dq", 128, True): _Tiles(64, 32, 4, 3),
+    ("dkv", 128, True): _Tiles(32, 64, 4, 3),
+}
+
+
 def _tiles(task: str, like: Tensor, width: int, biased: bool) -> _Tiles:
-    """Tile sizes for a pass ("out", "dq", "dkv" or "tables") over heads of up to `width`."""
     if like.dtype == torch.float32:
         size = 32 if width <= 128 else 16
         return _Tiles(size, size, 4, 2 if width <= 64 else 1)
     if not is_hopper(like):
         return _Tiles(64, 64, 4, 2) if width <= 64 else _Tiles(32, 32, 4, 2 if width <= 128 else 1)
     if width > 128:
-        return _Tiles(64, 64, 8, 1, True)
-    return _Tiles(64, 64, 4, 2, True)
-
-
-@functools.cache
-def _bucket_edges(device: torch.device) -> Tensor:
-    edges = [math.ceil(math.exp(BUCKET_WIDTH * bucket)) for bucket in range(1, TIME_BUCKETS)]
-    # A blocking copy would sync.
-    return torch.tensor(edges, device="cpu").to(device, non_blocking=True)
+        return _Tiles(32, 64, 8, 2) if task == "dkv" else _Tiles(64, 32, 4, 2)
+    return _HOPPER[task, max(width, 64), biased]
 
 
 class _Problem:
@@ -60,11 +67,8 @@ class _Problem:
         self.reach = 0 if spec.position_bias is None else spec.position_bias.shape[0] // 2
         self.biased = spec.position_bias is not None or spec.time_bias is not None
         fast = q.dtype != torch.float32 and not interpreting()
-        tables = [None if table is None else table.float() for table in spec[3:5]]
-        self.tensors = [
-            *(None if x is None else x.contiguous() for x in (*spec[:3], *tables, *spec[5:7])),
-            None if fast or spec.time_bias is None else _bucket_edges(q.device),
-        ]
+        self.rows = [None if x is None else x.contiguous() for x in spec[:3]]
+        self.tables = bias.prepare(spec, self.reach, q, k, fast)
         masks = (spec.max_attn_len, spec.contextual_len)
         self.scalars = (self.batch, k.shape[0], queries, *masks, self.reach, spec.alpha, spec.scale)
         self.widths = {size: max(power_of_two(size), 16) for size in (dqk, dv)}
@@ -76,39 +80,43 @@ class _Problem:
             "WIDE_V": self.widths[dv],
             "CAUSAL": spec.causal,
             "PLAIN": spec.causal and spec.num_targets is None and not any(masks),
-            "FAST": fast,
+            "FAST": int(fast),
             "PRECISION": dot_precision(q.dtype),
         }
 
-    def tiles(self, task: str) -> _Tiles:
-        return _tiles(task, self.q, max(self.widths.values()), self.biased)
-
-    def launch(
-        self,
-        kernel: Launcher,
-        programs: int,
-        tiles: _Tiles,
-        by_query: tuple[Tensor, ...],
-        by_key: tuple[Tensor, ...] = (),
-        pointers: tuple[Any, ...] = (),
-        scalars: tuple[int, ...] = (),
-    ) -> None:
-        """Run `kernel` on q, k, v, the tensors tiled like q and like k, and further arguments."""
-        heights = [(self.q, tiles.queries), (self.k, tiles.keys), (self.v, tiles.keys)]
-        heights += [(x, tiles.queries) for x in by_query] + [(x, tiles.keys) for x in by_key]
+    def run(self, task: str, *tensors: Tensor, sums: bias.Sums | None = None) -> None:
+        """Run the pass "out" on (out), "dq" on (dq, grad), or "dkv" on (grad, dk, dv)."""
+        tiles = _tiles(task, self.q, max(self.widths.values()), self.biased)
+        down, across = tiles[:2]
+        tensors = (self.q, self.k, self.v, *tensors)
+        heights = (down, across, across, down, *(across if task == "dkv" else down,) * 2)
         operands, tma = descriptors(
             *(
-                (x, height, self.widths[x.shape[2]], place in tiles.held)
-                for place, (x, height) in enumerate(heights)
+                (x, heights[place], self.widths[x.shape[2]], place in tiles.held)
+                for place, x in enumerate(tensors)
             ),
-            wanted=tiles.tma,
+            wanted=self.q.dtype != torch.float32,
         )
-        strides = [stride for x, _ in heights for stride in x.stride()[:2]]
+        strides = [stride for x in tensors for stride in x.stride()[:2]]
+        kernel: Launcher = query_kernel
+        tiled, block, extra = self.q, [down, across], []
+        if task == "dkv":
+            kernel, tiled, block = key_kernel, self.k, [across, down]
+        elif sums is not None:
+            # The interpreter lacks TMA's atomic addition.
+            operands += sums.arguments(block if tma and not interpreting() else None)
+            extra = [sums.copies]
+        else:
+            absent = 5 - len(tensors)
+            operands, extra = operands + [None] * (absent + 3), [0, 0] * absent + [1]
+        strips: Any = self.tables.strips
+        if tma and strips is not None:
+            strips = describe(strips, block)
         kernel(
-            programs,
-            *(*self.tensors, *operands, *pointers, *self.scalars, *strides, *scalars),
-            QUERIES=tiles.queries,
-            KEYS=tiles.keys,
+            (tiled.shape[0] // block[0] + self.batch) * self.heads,
+            *(*self.rows, strips, *self.tables[1:], *operands, *self.scalars, *strides, *extra),
+            QUERIES=down,
+            KEYS=across,
             ALIGN=alignment(*strides),
             TMA=tma,
             num_warps=tiles.warps,
@@ -116,15 +124,9 @@ class _Problem:
             **self.constants,
         )
 
-    def slots(self, values: Tensor, height: int) -> int:
-        return values.shape[0] // height + self.batch
-
 
 def forward(out: Tensor, q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> None:
-    problem = _Problem(q, k, v, spec)
-    tiles = problem.tiles("out")
-    programs = problem.slots(q, tiles.queries) * problem.heads
-    problem.launch(query_kernel, programs, tiles, (out,), pointers=(None,), scalars=(0, 0))
+    _Problem(q, k, v, spec).run("out", out)
 
 
 def backward(
@@ -132,22 +134,8 @@ def backward(
 ) -> None:
     dq, dk, dv, position, time = grads
     problem, grad = _Problem(q, k, v, spec), unit_step(grad)
-    tiles = problem.tiles("dkv")
-    programs = problem.slots(k, tiles.keys) * problem.heads
-    problem.launch(key_kernel, programs, tiles, (grad,), (dk, dv))
-    tiles = problem.tiles("dq")
-    programs = problem.slots(q, tiles.queries) * problem.heads
-    problem.launch(query_kernel, programs, tiles, (dq, grad))
-    if not problem.biased:
-        return
-    tiles = problem.tiles("tables")
-    programs, copies = problem.slots(q, tiles.queries), _SHARED_COPIES
-    if torch.are_deterministic_algorithms_enabled():
-        # With a copy of the tables for each program, every entry's additions have one order.
-        programs = copies = min(programs, 4 * processors(q))
-    span = 2 * problem.reach + 1
-    sums = q.new_zeros((copies, span + TIME_BUCKETS), dtype=torch.float32)
-    problem.launch(table_kernel, programs, tiles, (grad,), pointers=(sums,), scalars=sums.shape)
-    total = sums.sum(0)
-    position.copy_(total[: position.shape[0]])
-    time.copy_(total[span : span + time.shape[0]])
+    problem.run("dkv", grad, dk, dv)
+    sums = bias.Sums(problem.tables, problem.reach, grad, v) if problem.biased else None
+    problem.run("dq", dq, grad, sums=sums)
+    if sums is not None:
+        sums.fold(position, time, 0.5 * spec.scale)

@@ -8,11 +8,35 @@ makes their terms vanish without a mask.
 import triton
 import triton.language as tl
 
+from .attention_bias import (
+    add_position_gradient,
+    add_time_gradient,
+    load_times,
+    position_tile,
+    time_buckets,
+    time_tile,
+)
 from .attention_mask import describe_row, keys_of, needs_mask, queries_of, tile_at, visible
-from .attention_scores import bias_tile, silu, time_buckets, time_gaps
 from .launch import Launcher
 from .rows import find_tile, row_bounds
 from .tiles import load_tile, store_tile
+
+
+@triton.jit
+def _silu(half: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """SiLU at `2 * half`, and twice its slope there less 1.
+
+    `FAST` takes the GPU's approximate tanh, whose error is below a 16-bit input's rounding.
+    """
+    if FAST:
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1
+        )
+        value = half + half * tanh
+    else:
+        twice_sigmoid = 2.0 / (1.0 + tl.exp(tl.minimum(-2.0 * half, 80.0)))
+        tanh, value = twice_sigmoid - 1.0, half * twice_sigmoid
+    return value, value - value * tanh + tanh
 
 
 @triton.jit
@@ -33,36 +57,14 @@ def _extent(
         return start, length, query_start, tl.minimum(query_end - query_start, length).to(tl.int32)
 
 
-@triton.jit
-def _half_logits(
-    scores: tl.tensor,
-    alpha: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    position_bias: tl.tensor,
-    reach: tl.tensor,
-    time_bias: tl.tensor,
-    edges: tl.tensor,
-    times: tl.tensor,
-    FAST: tl.constexpr,
-) -> tl.tensor:
-    half = scores * (0.5 * alpha)
-    if time_bias is not None:
-        buckets = time_buckets(time_gaps(i, j, times), edges, FAST)
-        half += 0.5 * bias_tile(i, j, position_bias, reach, time_bias, buckets, FAST)
-    elif position_bias is not None:
-        half += 0.5 * bias_tile(i, j, position_bias, reach, None, None, FAST)
-    return half
-
-
 @Launcher
 def query_kernel(
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
-    position_bias: tl.tensor,
-    time_bias: tl.tensor,
-    timestamps: tl.tensor,
+    strips: tl.tensor,
+    levels: tl.tensor,
+    key_times: tl.tensor,
     query_times: tl.tensor,
     edges: tl.tensor,
     q: tl.tensor,
@@ -70,6 +72,9 @@ def query_kernel(
     v: tl.tensor,
     out: tl.tensor,
     grad: tl.tensor,
+    position_sums: tl.tensor,
+    time_sums: tl.tensor,
+    unit: tl.tensor,
     batch: tl.int64,
     keys: tl.int64,
     queries: tl.int64,
@@ -88,6 +93,7 @@ def query_kernel(
     out_head: tl.int64,
     grad_item: tl.int64,
     grad_head: tl.int64,
+    copies: tl.int64,
     HEADS: tl.constexpr,
     DQK: tl.constexpr,
     DV: tl.constexpr,
@@ -104,7 +110,8 @@ def query_kernel(
 ) -> None:
     """A program takes one head of one query tile through the keys that it sees.
 
-    It writes the attention to `out`, or, given `grad`, the gradient of q.
+    It writes the attention to `out`, or, given `grad`, the gradient of q and its share of the
+    bias tables' gradients.
     """
     head = tl.program_id(0) % HEADS
     tiled = offsets if query_offsets is None else query_offsets
@@ -114,20 +121,17 @@ def query_kernel(
         return
     # A row's last tiles see the most keys, so they start first.
     first = (tl.cdiv(asked, QUERIES) - 1 - tile.to(tl.int32)) * QUERIES
-    skipped = length - asked
-    corner = skipped + first
+    corner = length - asked + first
     row = describe_row(index, length, num_targets, window, context)
     walk = keys_of(corner, tl.minimum(corner + QUERIES, length), row, KEYS, CAUSAL, PLAIN)
-    times = 0
-    if time_bias is not None:
-        times = (query_times + query_start, timestamps + start, skipped, length)
-    place = (query_start, asked, first, head)
-    q_tile = load_tile((q, q_item, q_head), *place, 0, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
+    lines = tl.arange(0, QUERIES)[:, None]
+    if levels is not None:
+        asked_at = load_times(query_times + query_start + keys * FAST, first + lines, asked, FAST)
+    here = (query_start, asked, first, head, 0)
+    q_tile = load_tile((q, q_item, q_head), *here, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
     if grad is not None:
-        upstream = load_tile(
-            (grad, grad_item, grad_head), *place, 0, QUERIES, WIDE_V, DV, ALIGN, TMA
-        )
-    i = corner + tl.arange(0, QUERIES)[:, None]
+        upstream = load_tile((grad, grad_item, grad_head), *here, QUERIES, WIDE_V, DV, ALIGN, TMA)
+        copy = tl.program_id(0) % copies.to(tl.int32)
     result = tl.zeros([QUERIES, WIDE_V if grad is None else WIDE_QK], tl.float32)
     for step in range(walk[0]):
         key = tile_at(step, walk, KEYS, PLAIN)
@@ -135,21 +139,31 @@ def query_kernel(
         there = (start, length, key, head, 0)
         k_tile = load_tile((k, k_item, k_head), *there, KEYS, WIDE_QK, DQK, ALIGN, TMA)
         v_tile = load_tile((v, v_item, v_head), *there, KEYS, WIDE_V, DV, ALIGN, TMA)
-        scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
+        half = tl.dot(q_tile, k_tile.T, input_precision=PRECISION) * (0.5 * alpha)
+        if strips is not None:
+            half += position_tile(strips, key - corner, reach, 0, QUERIES, KEYS, TMA)
+        if levels is not None:
+            buckets = time_buckets(
+                asked_at, load_times(key_times + start, j, length, FAST), edges, FAST
+            )
+            half += time_tile(levels, buckets, FAST)
         if grad is not None:
             pull = tl.dot(upstream, v_tile.T, input_precision=PRECISION)
-        half = _half_logits(
-            scores, alpha, i, j, position_bias, reach, time_bias, edges, times, FAST
-        )
-        weights, slope = silu(half, FAST)
+        weights, slope = _silu(half, FAST)
         if grad is not None:
             weights = pull + pull * slope
         if needs_mask(corner, key, row, QUERIES, KEYS, CAUSAL, PLAIN):
-            weights = tl.where(visible(i, j, row, CAUSAL, PLAIN), weights, 0.0)
+            weights = tl.where(visible(corner + lines, j, row, CAUSAL, PLAIN), weights, 0.0)
         other = v_tile if grad is None else k_tile
         result = tl.dot(weights.to(other.dtype), other, result, input_precision=PRECISION)
+        if position_sums is not None:
+            add_position_gradient(
+                position_sums, copy, weights, key - corner, reach, unit, TMA and FAST
+            )
+        if time_sums is not None:
+            add_time_gradient(time_sums, copy, weights, buckets, unit)
     result *= scale if grad is None else 0.5 * alpha * scale
-    store_tile((out, out_item, out_head), *place, result, DV if grad is None else DQK, ALIGN, TMA)
+    store_tile((out, out_item, out_head), *here, result, DV if grad is None else DQK, ALIGN, TMA)
 
 
 @Launcher
@@ -157,9 +171,9 @@ def key_kernel(
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
-    position_bias: tl.tensor,
-    time_bias: tl.tensor,
-    timestamps: tl.tensor,
+    strips: tl.tensor,
+    levels: tl.tensor,
+    key_times: tl.tensor,
     query_times: tl.tensor,
     edges: tl.tensor,
     q: tl.tensor,
@@ -212,13 +226,12 @@ def key_kernel(
     skipped = length - asked
     row = describe_row(index, length, num_targets, window, context)
     walk = queries_of(key, tl.minimum(key + KEYS, length), skipped, row, QUERIES, CAUSAL, PLAIN)
-    times = 0
-    if time_bias is not None:
-        times = (query_times + query_start, timestamps + start, skipped, length)
-    place = (start, length, key, head)
-    k_tile = load_tile((k, k_item, k_head), *place, 0, KEYS, WIDE_QK, DQK, ALIGN, TMA)
-    v_tile = load_tile((v, v_item, v_head), *place, 0, KEYS, WIDE_V, DV, ALIGN, TMA)
     j = key + tl.arange(0, KEYS)[:, None]
+    if levels is not None:
+        made_at = load_times(key_times + start, j, length, FAST)
+    here = (start, length, key, head, 0)
+    k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, TMA)
+    v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, TMA)
     dk_tile = tl.zeros([KEYS, WIDE_QK], tl.float32)
     dv_tile = tl.zeros([KEYS, WIDE_V], tl.float32)
     for step in range(walk[0]):
@@ -227,134 +240,19 @@ def key_kernel(
         there = (query_start, asked, corner - skipped, head, 0)
         q_tile = load_tile((q, q_item, q_head), *there, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
         upstream = load_tile((grad, grad_item, grad_head), *there, QUERIES, WIDE_V, DV, ALIGN, TMA)
-        scores = tl.dot(k_tile, q_tile.T, input_precision=PRECISION)
+        half = tl.dot(k_tile, q_tile.T, input_precision=PRECISION) * (0.5 * alpha)
+        if strips is not None:
+            half += position_tile(strips, corner - key, reach, 1, KEYS, QUERIES, TMA)
+        if levels is not None:
+            asked_at = load_times(query_times + query_start + keys * FAST, i - skipped, asked, FAST)
+            half += time_tile(levels, time_buckets(asked_at, made_at, edges, FAST), FAST)
         pull = tl.dot(v_tile, upstream.T, input_precision=PRECISION)
-        half = _half_logits(
-            scores, alpha, i, j, position_bias, reach, time_bias, edges, times, FAST
-        )
-        weights, slope = silu(half, FAST)
+        weights, slope = _silu(half, FAST)
         pull += pull * slope
         if needs_mask(corner, key, row, QUERIES, KEYS, CAUSAL, PLAIN):
             seen = visible(i, j, row, CAUSAL, PLAIN)
             weights, pull = tl.where(seen, weights, 0.0), tl.where(seen, pull, 0.0)
         dv_tile = tl.dot(weights.to(q_tile.dtype), upstream, dv_tile, input_precision=PRECISION)
         dk_tile = tl.dot(pull.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
-    store_tile((dk, dk_item, dk_head), *place, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, TMA)
-    store_tile((dv, dv_item, dv_head), *place, dv_tile * scale, DV, ALIGN, TMA)
-
-
-@triton.jit
-def _add_diagonals(
-    table: tl.tensor, tile: tl.tensor, distance: tl.tensor, reach: tl.tensor, SIZE: tl.constexpr
-) -> None:
-    """Add each diagonal of a square tile, whose main one is at `distance`, to its table entry."""
-    lines, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    if tl.abs(distance) - SIZE >= reach:
-        tl.atomic_add(table + tl.where(distance < 0, 0, 2 * reach), tl.sum(tile), sem="relaxed")
-    else:
-        # Turning each line by its number makes a column of two diagonals, `SIZE` apart.
-        turned = tl.gather(tile, (lines + columns) % SIZE, 1)
-        wrapped = lines + columns >= SIZE
-        sums = tl.join(
-            tl.sum(tl.where(wrapped, turned, 0.0), 0), tl.sum(tl.where(wrapped, 0.0, turned), 0)
-        )
-        distances = distance + tl.arange(0, SIZE)[:, None] + (tl.arange(0, 2)[None, :] - 1) * SIZE
-        tl.atomic_add(table + reach + distances, sums, tl.abs(distances) < reach, sem="relaxed")
-        if tl.abs(distance) + SIZE >= reach:
-            below = distances <= -reach
-            tl.atomic_add(table, tl.sum(tl.where(below, sums, 0.0)), sem="relaxed")
-            above = tl.sum(tl.where((distances >= reach) & (below == 0), sums, 0.0))
-            tl.atomic_add(table + 2 * reach, above, sem="relaxed")
-
-
-@Launcher
-def table_kernel(
-    offsets: tl.tensor,
-    query_offsets: tl.tensor,
-    num_targets: tl.tensor,
-    position_bias: tl.tensor,
-    time_bias: tl.tensor,
-    timestamps: tl.tensor,
-    query_times: tl.tensor,
-    edges: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    grad: tl.tensor,
-    sums: tl.tensor,
-    batch: tl.int64,
-    keys: tl.int64,
-    queries: tl.int64,
-    window: tl.int64,
-    context: tl.int64,
-    reach: tl.int64,
-    alpha: tl.float32,
-    scale: tl.float32,
-    q_item: tl.int64,
-    q_head: tl.int64,
-    k_item: tl.int64,
-    k_head: tl.int64,
-    v_item: tl.int64,
-    v_head: tl.int64,
-    grad_item: tl.int64,
-    grad_head: tl.int64,
-    copies: tl.int64,
-    copy_size: tl.int64,
-    HEADS: tl.constexpr,
-    DQK: tl.constexpr,
-    DV: tl.constexpr,
-    WIDE_QK: tl.constexpr,
-    WIDE_V: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    PLAIN: tl.constexpr,
-    ALIGN: tl.constexpr,
-    TMA: tl.constexpr,
-    FAST: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """A program adds its query tiles' share of the bias tables' gradients to one copy in `sums`.
-
-    A copy holds the position table, then the time table. Sorting logits' gradients into entries
-    costs more than recomputing them, so it is done here once, on their sum over the heads.
-    """
-    table = sums + tl.program_id(0) % copies * copy_size
-    tiled = offsets if query_offsets is None else query_offsets
-    for slot in range(tl.program_id(0), queries // QUERIES + batch, tl.num_programs(0)):
-        index, _begin, _end, tile = find_tile(slot, batch, tiled, queries, QUERIES)
-        start, length, query_start, asked = _extent(index, offsets, query_offsets, keys, queries)
-        first = (tl.cdiv(asked, QUERIES) - 1 - tile.to(tl.int32)) * QUERIES
-        skipped = length - asked
-        corner = skipped + first
-        row = describe_row(index, length, num_targets, window, context)
-        walk = keys_of(corner, tl.minimum(corner + QUERIES, length), row, KEYS, CAUSAL, PLAIN)
-        i = corner + tl.arange(0, QUERIES)[:, None]
-        for step in range(tl.where(tile * QUERIES < asked, walk[0], 0)):
-            key = tile_at(step, walk, KEYS, PLAIN)
-            j = key + tl.arange(0, KEYS)[None, :]
-            buckets = 0
-            if time_bias is not None:
-                times = (query_times + query_start, timestamps + start, skipped, length)
-                buckets = time_buckets(time_gaps(i, j, times), edges, FAST)
-            half_bias = 0.5 * bias_tile(i, j, position_bias, reach, time_bias, buckets, FAST)
-            pulls = tl.zeros([QUERIES, KEYS], tl.float32)
-            for head in range(HEADS):
-                place, there = (query_start, asked, first, head, 0), (start, length, key, head, 0)
-                q_tile = load_tile((q, q_item, q_head), *place, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
-                k_tile = load_tile((k, k_item, k_head), *there, KEYS, WIDE_QK, DQK, ALIGN, TMA)
-                v_tile = load_tile((v, v_item, v_head), *there, KEYS, WIDE_V, DV, ALIGN, TMA)
-                upstream = load_tile(
-                    (grad, grad_item, grad_head), *place, QUERIES, WIDE_V, DV, ALIGN, TMA
-                )
-                scores = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
-                pull = tl.dot(upstream, v_tile.T, input_precision=PRECISION)
-                pulls += pull + pull * silu(scores * (0.5 * alpha) + half_bias, FAST)[1]
-            pulls = tl.where(visible(i, j, row, CAUSAL, PLAIN), pulls * (0.5 * scale), 0.0)
-            if position_bias is not None:
-                _add_diagonals(table, pulls, key - corner, reach, QUERIES)
-            if time_bias is not None:
-                for bucket in range(tl.min(buckets), tl.max(buckets) + 1):
-                    part = tl.sum(tl.where(buckets == bucket, pulls, 0.0))
-                    tl.atomic_add(table + 2 * reach + 1 + bucket, part, sem="relaxed")
-            tl.debug_barrier()  # Keeps a program's additions to one entry in order.
+    store_tile((dk, dk_item, dk_head), *here, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, TMA)
+    store_tile((dv, dv_item, dv_head), *here, dv_tile * scale, DV, ALIGN, TMA)

@@ -144,7 +144,13 @@ def _resize_kernel(
     """
     first, items, columns = _tile(WIDTH, ITEMS, COLUMNS)
     if target is None:
-        rows = tl.minimum(items // target_len, batch - 1)
+        # One 64-bit division for the tile: one for each item would cost more than the copy.
+        row = first // target_len
+        beyond = tl.arange(0, ITEMS) - tl.minimum((row + 1) * target_len - first, ITEMS).to(
+            tl.int32
+        )
+        further = tl.where(beyond < 0, 0, 1 + beyond // tl.minimum(target_len, ITEMS).to(tl.int32))
+        rows = tl.minimum(row + further, batch - 1).to(tl.int32)
     else:
         rows = find_rows(first, batch, target, None, 0, ITEMS)
     place = items - row_start(rows + LEFT, target, None, target_len, 1)
@@ -226,47 +232,47 @@ def running_total(lengths: Tensor) -> Tensor:
     return offsets
 
 
-def _join(
+def concat(
     whole: Tensor,
     offsets: Tensor | None,
-    batch: int,
     left: Tensor,
     right: Tensor,
     left_rows: Tensor | int,
     right_rows: Tensor | int,
     context: int,
+    batch: int = 0,
 ) -> None:
-    whole, left, right = _matrix(whole), _matrix(left), _matrix(right)
-    total, width = whole.shape
-    left_total = left.shape[0]
-    left_offsets, left_len = _offsets_or_length(left_rows)
-    right_offsets, right_len = _offsets_or_length(right_rows)
-    strides, steps = zip(whole.stride(), left.stride(), right.stride(), strict=True)
+    """Fill `whole` and `offsets` from the sides; or, given `batch` instead, the sides from it."""
+    if offsets is not None:
+        batch = offsets.numel() - 1
+        if not batch or not whole.numel():  # Only the offsets are left to write.
+            reference.concat(whole, offsets, left, right, left_rows, right_rows, context)
+            return
+    if whole.ndim != 2 or whole.dtype not in _NATIVE:
+        whole, left, right = _matrix(whole), _matrix(left), _matrix(right)
+    (total, width), left_total = whole.shape, left.shape[0]
+    left_offsets, left_len = (
+        (None, left_rows) if type(left_rows) is int else (left_rows.contiguous(), 0)
+    )  # type: ignore[union-attr]
+    right_offsets, right_len = (
+        (None, right_rows) if type(right_rows) is int else (right_rows.contiguous(), 0)
+    )  # type: ignore[union-attr]
+    (stride, step), (left_stride, left_step) = whole.stride(), left.stride()
+    right_stride, right_step = right.stride()
     items, across, constants = _tiling(width, whole.element_size())
     _join_kernel(
         cdiv(total, items) * across,
-        *(whole, left, right, left_offsets, right_offsets, offsets),
-        *(batch, left_total, total - left_total, left_len, right_len, context, *strides, *steps),
-        ALIGN=alignment(*strides),
+        *(whole, left, right, left_offsets, right_offsets, offsets, batch, left_total),
+        *(total - left_total, left_len, right_len, context, stride, left_stride, right_stride),
+        *(step, left_step, right_step),
+        ALIGN=alignment(stride, left_stride, right_stride),
         **constants,
     )
 
 
-def _offsets_or_length(rows: Tensor | int) -> tuple[Tensor | None, int]:
-    return (None, rows) if isinstance(rows, int) else (rows.contiguous(), 0)
-
-
-def concat(whole: Tensor, offsets: Tensor, *sides: Any) -> None:
-    batch = offsets.shape[0] - 1
-    if batch and whole.numel():
-        _join(whole, offsets, batch, *sides)
-    else:  # Only the offsets are left to write.
-        reference.concat(whole, offsets, *sides)
-
-
 def split(whole: Tensor, batch: int, *sides: Any) -> None:
     if batch:
-        _join(whole, None, batch, *sides)
+        concat(whole, None, *sides, batch=batch)  # type: ignore[misc]
 
 
 @functools.lru_cache(maxsize=64)

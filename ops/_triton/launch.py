@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 # Triton's own launch spends most of its time working out which compiled kernel to run. With these
 # versions, whose launchers take the arguments used below, that answer is remembered here.
@@ -47,32 +48,28 @@ class Launcher:
         device = args[0].get_device()
         if device < 0:
             self.jit[(programs,)](*args, **constants)
-        elif device == torch._C._cuda_getDevice():
-            self._launch(device, programs, args, constants)
-        else:
+            return
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self._launch(device, programs, args, constants)
-
-    def _launch(
-        self, device: int, programs: int, args: tuple[Any, ...], constants: dict[str, Any]
-    ) -> None:
-        traits = [device, *args[self._strides :], *constants.items()]
-        pointers = []
-        for pointer in args[: self._pointers]:
-            if isinstance(pointer, Tensor):
-                dtype, pointer = pointer.dtype, pointer.data_ptr()
-                traits.append((dtype, pointer & 15))
-            elif pointer is None:
+                self(programs, *args, **constants)
+            return
+        traits = [device, args[self._strides :], *constants, *constants.values()]
+        values, unaligned = list(args), 0
+        for place, pointer in enumerate(args[: self._pointers]):
+            if pointer is None:
                 traits.append(None)
+            elif type(pointer) is TensorDescriptor:
+                traits.append((pointer.base.dtype, *pointer.block_shape))
             else:
-                traits.append((pointer.base.dtype, *pointer.block_shape, None))
-            pointers.append(pointer)
-        key = tuple(traits)
+                values[place] = address = pointer.data_ptr()
+                traits.append(pointer.dtype)
+                if address & 15:
+                    unaligned |= 1 << place
+        key = (unaligned, *traits)
         variant = self._variants.get(key)
         if variant is not None:
             run, setup, tail = variant
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            run(programs, 1, 1, stream, *setup, *pointers, *args[self._pointers :], *tail)
+            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
             return
         compiled = self.jit[(programs,)](*args, **constants)
         if _DIRECT and compiled is not None:

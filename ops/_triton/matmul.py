@@ -1,12 +1,12 @@
 """Ragged matrix products."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import (
     Launcher,
@@ -19,7 +19,7 @@ from .launch import (
     is_hopper,
 )
 from .rows import find_row, find_tile, row_bounds
-from .tiles import descriptors, load_tile, suits_tma, unit_step
+from .tiles import describe, descriptors, load_tile, store_tile, suits_tma, unit_step
 
 
 class _Tiles(NamedTuple):
@@ -29,15 +29,16 @@ class _Tiles(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
+    store: bool = False
 
 
 @Launcher
 def _bmm_kernel(
+    offsets: tl.tensor,
     out: tl.tensor,
     values: tl.tensor,
     dense: tl.tensor,
     bias: tl.tensor,
-    offsets: tl.tensor,
     batch: tl.int64,
     total: tl.int64,
     values_stride: tl.int64,
@@ -53,6 +54,7 @@ def _bmm_kernel(
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
+    STORE_TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program computes one tile of one row's product."""
@@ -65,6 +67,9 @@ def _bmm_kernel(
     items = first + tl.arange(0, ITEMS)[:, None]
     columns = first_column + tl.arange(0, TILE_N)[None, :]
     product = tl.zeros([ITEMS, TILE_N], tl.float32)
+    if bias is not None:  # Asked for first, so that it arrives behind the loop.
+        place = bias + row.to(tl.int64) * bias_stride + columns.to(tl.int64) * bias_step
+        shift = tl.load(place, columns < N)
     for k in range(0, K, TILE_K):
         if TMA:
             # Items past the row's end only reach lines of the product that are not stored.
@@ -89,25 +94,39 @@ def _bmm_kernel(
             right = tl.load(matrix + places, (inner[:, None] < K) & (columns < N), other=0.0)
         product = tl.dot(left, right, product, input_precision=PRECISION)
     if bias is not None:
-        shift = bias + row.to(tl.int64) * bias_stride + columns.to(tl.int64) * bias_step
-        product += tl.load(shift, columns < N).to(tl.float32)
-    tl.store(out + items * N + columns, product, (items < end) & (columns < N))
+        product += shift.to(tl.float32)
+    count = tl.minimum(end - first, ITEMS).to(tl.int32)
+    store_tile((out, N, 0), first, count, 0, 0, first_column, product, N, 1, STORE_TMA)
+
+
+@triton.jit
+def _later_chunk(
+    slot: tl.tensor, batch: tl.tensor, offsets: tl.tensor, total: tl.tensor, chunk: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The row, its bounds, and the first item of a chunk that starts in `[slot * chunk, ...)`.
+
+    Each span of `chunk` items sees at most one chunk start that is not its row's first.
+    """
+    row = find_row(slot * chunk, batch, offsets, None, 0, 1).to(tl.int64)
+    start, end = row_bounds(row, offsets, total)
+    return row, start, end, start + tl.cdiv(slot * chunk - start, chunk) * chunk
 
 
 @Launcher
 def _products_kernel(
+    offsets: tl.tensor,
     products: tl.tensor,
     sums: tl.tensor,
     parts: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
-    offsets: tl.tensor,
+    dense: tl.tensor,
+    back: tl.tensor,
     batch: tl.int64,
     total: tl.int64,
     chunk: tl.int64,
     left_stride: tl.int64,
     right_stride: tl.int64,
-    TAILS: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
     ITEMS: tl.constexpr,
@@ -119,66 +138,87 @@ def _products_kernel(
 ) -> None:
     """A program reduces one chunk of one row into one tile of `left.T @ right`.
 
-    With `TAILS`, it takes a chunk after a row's first, and stores `parts[first item // chunk]`,
-    whose last line holds the sums. Without, it takes a row's first chunk and adds those parts.
+    A row of several chunks leaves them in `parts`, each with its sums as a last line. Given
+    `dense`, which needs all of N in one tile, it also writes `right @ dense.T` to `back`.
     """
     across: tl.constexpr = (N + TILE_N - 1) // TILE_N
     down: tl.constexpr = (K + TILE_K - 1) // TILE_K + (K == 0)
-    index = (tl.program_id(0) // (across * down)).to(tl.int64)
-    first_line = tl.program_id(0) // across % down * TILE_K
-    first_column = tl.program_id(0) % across * TILE_N
-    if TAILS:
-        start, end = row_bounds(find_row(index * chunk, batch, offsets, None, 0, 1), offsets, total)
-        first = start + tl.cdiv(index * chunk - start, chunk) * chunk
-        if (first <= start) | (first >= end):
-            return
+    slot = (tl.program_id(0) // (across * down)).to(tl.int64)
+    line = tl.program_id(0) // across % down * TILE_K
+    column = tl.program_id(0) % across * TILE_N
+    slots = tl.cdiv(total, chunk)
+    if slot < slots:
+        row, start, end, first = _later_chunk(slot, batch, offsets, total, chunk)
+        idle = (first <= start) | (first >= end)
     else:
-        first, end = row_bounds(index, offsets, total)
+        row = slot - slots
+        start, end = row_bounds(row, offsets, total)
+        first, idle = start, start < 0
+    if idle:
+        return
     count = tl.minimum(end - first, chunk).to(tl.int32)
+    lines, columns = line + tl.arange(0, TILE_K)[:, None], column + tl.arange(0, TILE_N)
+    places = lines.to(tl.int64) * N + columns[None, :]
+    mask = (lines < K) & (columns[None, :] < N)
+    if dense is not None:
+        matrix = tl.load(dense + row * (K * N) + places, mask, other=0.0)
     product = tl.zeros([TILE_K, TILE_N], tl.float32)
     # The sums ride the matrix units too, as a product with ones.
     ones = tl.full([ITEMS, 16], 1.0, tl.float32).to(products.dtype.element_ty)
     summed = tl.zeros([TILE_N, 16], tl.float32)
     for item in range(0, count, ITEMS):
-        x = load_tile(
-            (left, left_stride, 0), first, count, item, 0, first_line, ITEMS, TILE_K, K, ALIGN, TMA
-        )
-        y = load_tile(
-            (right, right_stride, 0),
-            first,
-            count,
-            item,
-            0,
-            first_column,
-            ITEMS,
-            TILE_N,
-            N,
-            ALIGN,
-            TMA,
-        )
+        place = (first, count, item, 0)
+        x = load_tile((left, left_stride, 0), *place, line, ITEMS, TILE_K, K, ALIGN, TMA)
+        y = load_tile((right, right_stride, 0), *place, column, ITEMS, TILE_N, N, ALIGN, TMA)
+        if dense is not None:
+            if ITEMS < 64:
+                pulled = tl.dot(matrix, y.T, input_precision=PRECISION).T
+            else:
+                pulled = tl.dot(y, matrix.T, input_precision=PRECISION)
         product = tl.dot(x.T, y, product, input_precision=PRECISION)
         if sums is not None:
             summed = tl.dot(y.T, ones, summed, input_precision="ieee")
+        if dense is not None:
+            store_tile((back, K, 0), *place, line, pulled, K, 1, TMA)
     column_sums = tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, summed, 0.0), 1)
-    lines = first_line + tl.arange(0, TILE_K)[:, None]
-    columns = first_column + tl.arange(0, TILE_N)
-    places = lines.to(tl.int64) * N + columns[None, :]
-    mask = (lines < K) & (columns[None, :] < N)
-    owns_sums = (columns < N) & (first_line == 0)
-    if TAILS:
-        part = parts + index * ((K + 1) * N)
+    owns_sums = (columns < N) & (line == 0)
+    if end - start > chunk:
+        part = parts + (first // chunk * 2 + (first == start)) * ((K + 1) * N)
         tl.store(part + places, product, mask)
-        if sums is not None:
-            tl.store(part + K * N + columns, column_sums, owns_sums)
+        tl.store(part + K * N + columns, column_sums, owns_sums)
     else:
-        for tail in range(first // chunk + 1, first // chunk + tl.cdiv(end - first, chunk)):
-            part = parts + tail * ((K + 1) * N)
-            product += tl.load(part + places, mask)
-            if sums is not None:
-                column_sums += tl.load(part + K * N + columns, owns_sums)
-        tl.store(products + index * (K * N) + places, product, mask)
+        tl.store(products + row * (K * N) + places, product, mask)
         if sums is not None:
-            tl.store(sums + index * N + columns, column_sums, owns_sums)
+            tl.store(sums + row * N + columns, column_sums, owns_sums)
+
+
+@Launcher
+def _add_parts_kernel(
+    offsets: tl.tensor,
+    products: tl.tensor,
+    sums: tl.tensor,
+    parts: tl.tensor,
+    batch: tl.int64,
+    total: tl.int64,
+    chunk: tl.int64,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The programs at a row's second chunk each add one block of all its parts, in order."""
+    blocks: tl.constexpr = ((K + 1) * N + BLOCK - 1) // BLOCK
+    slot = (tl.program_id(0) // blocks).to(tl.int64)
+    row, start, end, first = _later_chunk(slot, batch, offsets, total, chunk)
+    if (first != start + chunk) | (first >= end):
+        return
+    places = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = places < (K + 1) * N
+    result = tl.load(parts + (start // chunk * 2 + 1) * ((K + 1) * N) + places, mask)
+    for later in range(first // chunk, start // chunk + tl.cdiv(end - start, chunk)):
+        result += tl.load(parts + later * (2 * (K + 1) * N) + places, mask)
+    tl.store(products + row * (K * N) + places, result, places < K * N)
+    if sums is not None:
+        tl.store(sums + row * N + (places - K * N), result, mask & (places >= K * N))
 
 
 def _bmm_tiles(like: Tensor, k: int, n: int) -> _Tiles:
@@ -186,26 +226,30 @@ def _bmm_tiles(like: Tensor, k: int, n: int) -> _Tiles:
         return _Tiles(64, 32, 64, 4, 3)
     if is_hopper(like) and k >= 1024 and n >= 256:
         return _Tiles(128, 64, 256, 8, 3, True)
-    return _Tiles(128, 64, 128, 8, 3, True)
+    return _Tiles(128, 64, 128, 4, 3, True)
 
 
 def _product_tiles(like: Tensor, k: int, n: int) -> _Tiles:
     if like.dtype == torch.float32:
         return _Tiles(32, 64, 64, 4, 3)
-    return _Tiles(64, 128, 128, 4, 3, True)
+    if n <= 256 and is_hopper(like):
+        return _Tiles(32, 64, 256, 4, 3)
+    return _Tiles(32, 128, 128, 4, 4)
 
 
 _CHUNKS_PER_PROCESSOR = 4
+_ADD_BLOCK = 2048
 
 
-def _constants(tiles: _Tiles, like: Tensor, k: int, n: int) -> dict[str, Any]:
+@functools.cache
+def _constants(tiles: _Tiles, precision: str, k: int, n: int) -> dict[str, Any]:
     return {
         "K": k,
         "N": n,
         "ITEMS": tiles.items,
         "TILE_K": min(tiles.k, max(power_of_two(k), 16)),
         "TILE_N": min(tiles.n, max(power_of_two(n), 16)),
-        "PRECISION": dot_precision(like.dtype),
+        "PRECISION": precision,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
     }
@@ -216,54 +260,68 @@ def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tenso
     transposed = dense.stride(1) == 1 and dense.stride(2) != 1
     values, dense = unit_step(values), dense.transpose(1, 2) if transposed else unit_step(dense)
     tiles = _bmm_tiles(values, k, n)
-    constants = _constants(tiles, values, k, n)
+    constants = _constants(tiles, dot_precision(values.dtype), k, n)
     tile_k, tile_n = constants["TILE_K"], constants["TILE_N"]
-    strides = (values.stride(0), dense.stride(0), dense.stride(1))
+    strides = (values.stride(0), *dense.stride()[:2])
     operands: tuple[Any, Any] = (values, dense)
     tma = tiles.tma and suits_tma(values, dense)
     if tma:
         block = [1, tile_n, tile_k] if transposed else [1, tile_k, tile_n]
-        operands = (
-            TensorDescriptor.from_tensor(values, [tiles.items, tile_k]),
-            TensorDescriptor.from_tensor(dense, block),
-        )
+        operands = (describe(values, [tiles.items, tile_k]), describe(dense, block))
+    (result,), store_tma = descriptors((out[:, None], tiles.items, tile_n), wanted=tiles.store)
     _bmm_kernel(
         (total // tiles.items + batch) * cdiv(n, tile_n),
-        *(out, *operands, bias, offsets),
+        *(offsets, result, *operands, bias),
         *(batch, total, *strides, *((0, 1) if bias is None else bias.stride())),
         TRANSPOSED=transposed,
         ALIGN=alignment(*strides),
         TMA=tma,
+        STORE_TMA=store_tma,
         **constants,
     )
 
 
 def row_products(
-    products: Tensor, sums: Tensor | None, left: Tensor, right: Tensor, offsets: Tensor
+    products: Tensor,
+    sums: Tensor | None,
+    back: Tensor | None,
+    left: Tensor,
+    right: Tensor,
+    offsets: Tensor,
+    dense: Tensor | None,
 ) -> None:
     (batch, k, n), total = products.shape, left.shape[0]
     left, right = unit_step(left), unit_step(right)
     tiles = _product_tiles(left, k, n)
-    constants = _constants(tiles, left, k, n)
+    if back is not None and dense is not None and not (n <= tiles.n and dense.is_contiguous()):
+        bmm(back, right, offsets, dense.transpose(1, 2), None)
+        back = dense = None
+    constants = _constants(tiles, dot_precision(left.dtype), k, n)
     tile_k, tile_n = constants["TILE_K"], constants["TILE_N"]
     per_row = max(cdiv(k, tile_k), 1) * cdiv(n, tile_n)
     # No program takes more than a fraction of one multiprocessor's share of the work.
     share = total * per_row // (_CHUNKS_PER_PROCESSOR * processors(left))
-    chunk = min(max(cdiv(share, tiles.items), 8) * tiles.items, 2**30)
-    tails = cdiv(total, chunk) if total > chunk else 0
-    parts = left.new_empty((tails, k + 1, n), dtype=torch.float32)
+    chunk = min(max(cdiv(share, 64), 8) * 64, 2**30)
+    slots = cdiv(total, chunk)
+    parts = left.new_empty((2 * slots if total > chunk else 0, k + 1, n), dtype=torch.float32)
     strides = (left.stride(0), right.stride(0))
-    operands, tma = descriptors(
-        (left[:, None], tiles.items, tile_k),
-        (right[:, None], tiles.items, tile_n),
-        wanted=tiles.tma,
-    )
-    for programs, is_tails in ((tails, True), (batch, False)):
-        _products_kernel(
-            programs * per_row,
-            *(products, sums, parts, *operands, offsets, batch, total, chunk, *strides),
-            TAILS=is_tails,
-            ALIGN=alignment(*strides),
-            TMA=tma,
-            **constants,
+    tma = tiles.tma
+    if tma:
+        (left, right, b), tma = descriptors(
+            (left[:, None], tiles.items, tile_k),
+            (right[:, None], tiles.items, tile_n),
+            ((left if back is None else back)[:, None], tiles.items, tile_k),
+            wanted=True,
         )
+        back = None if back is None else b
+    shared = (offsets, products, sums, parts)
+    _products_kernel(
+        (slots + batch) * per_row,
+        *(*shared, left, right, dense, back, batch, total, chunk, *strides),
+        ALIGN=alignment(*strides),
+        TMA=tma,
+        **constants,
+    )
+    # This launch is never skipped, or the first long batch would have to compile it.
+    programs = slots * cdiv((k + 1) * n, _ADD_BLOCK)
+    _add_parts_kernel(programs, *shared, batch, total, chunk, K=k, N=n, BLOCK=_ADD_BLOCK)

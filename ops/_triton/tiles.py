@@ -33,6 +33,16 @@ def suits_tma(*tensors: Tensor) -> bool:
     return is_hopper(tensors[0])
 
 
+def describe(
+    tensor: Tensor, block: list[int], shape: Any = None, strides: Any = None
+) -> TensorDescriptor:
+    """A TMA descriptor of a tensor that `suits_tma`, without Triton's slow second check of that."""
+    descriptor = TensorDescriptor.__new__(TensorDescriptor)
+    descriptor.base, descriptor.block_shape = tensor, block
+    descriptor.shape, descriptor.strides = shape or tensor.shape, strides or tensor.stride()
+    return descriptor
+
+
 def _row_descriptor(
     tensor: Tensor, items: int, columns: int, held: bool = False
 ) -> TensorDescriptor:
@@ -45,11 +55,18 @@ def _row_descriptor(
     A tile that is `held` has its head axis last, which makes Triton keep it in registers.
     """
     (_, heads, width), (stride, head_stride, _) = tensor.shape, tensor.stride()
-    axes = [(heads, head_stride, 1), (_SPAN.value, stride, items)][:: -1 if held else 1]
-    outer = [(_SPAN.value + 1, 2**34 - stride, 1), (_SPAN.value + 1, stride, 1)]
-    return TensorDescriptor(
-        tensor, *map(list, zip(*outer, *axes, (width, 1, columns), strict=True))
+    span, back = _SPAN.value, 2**34 - stride
+    if held:
+        shape, strides = (
+            [span + 1, span + 1, span, heads, width],
+            [back, stride, stride, head_stride, 1],
+        )
+        return describe(tensor, [1, 1, items, 1, columns], shape, strides)
+    shape, strides = (
+        [span + 1, span + 1, heads, span, width],
+        [back, stride, head_stride, stride, 1],
     )
+    return describe(tensor, [1, 1, 1, items, columns], shape, strides)
 
 
 def descriptors(*operands: tuple[Any, ...], wanted: bool) -> tuple[list[Any], bool]:
@@ -125,18 +142,19 @@ def store_tile(
     length: tl.tensor,
     first: tl.tensor,
     head: tl.tensor,
+    column: tl.tensor,
     tile: tl.tensor,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """Write a tile as wide as the operand."""
+    """Write a tile where `load_tile` would read it."""
     if TMA:
         end, second, third = _coordinates(operand[0], start, length, first, head)
         block = tile.to(operand[0].dtype).reshape(1, 1, 1, tile.shape[0], tile.shape[1])
-        operand[0].store([_SPAN, end, second, third, 0], block)
+        operand[0].store([_SPAN, end, second, third, column], block)
     else:
         places, mask = _places(
-            operand, start, length, first, head, 0, tile.shape[0], tile.shape[1], WIDTH, ALIGN
+            operand, start, length, first, head, column, tile.shape[0], tile.shape[1], WIDTH, ALIGN
         )
         tl.store(places, tile, mask)

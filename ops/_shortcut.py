@@ -1,0 +1,88 @@
+"""Calling an operator's implementation directly, when the dispatcher would do nothing else.
+
+A trip through the dispatcher and back into Python, twice with autograd, costs the host more than a
+small op's checks, allocation and launch together. Anything that could observe or alter the call
+(a trace, a mode, a subclass, autocast, `torch.func`, the profiler) still gets the operator.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import profiler
+
+# The exact Python types that the dispatcher would hand over unchanged, for each schema type.
+_PLAIN: dict[str, tuple[type, ...]] = {
+    "Tensor": (Tensor, torch.nn.Parameter),
+    "int": (int,),
+    "float": (float,),
+    "bool": (bool,),
+    "number": (int, float, bool),
+    "str": (str,),
+}
+
+
+def schema_type(parameter: Any) -> tuple[str, bool]:
+    """The name of a schema parameter's type, and whether it may also be None."""
+    name = str(parameter.type)
+    return (name[len("Optional[") : -1], True) if name.startswith("Optional[") else (name, False)
+
+
+class Shortcut:
+    def __init__(
+        self,
+        operator: Any,
+        run: Callable[..., Any],
+        save: Callable[..., None] | None,
+        backward: Callable[..., Any] | None,
+    ) -> None:
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = run(*args)
+            if save is not None:
+                save(ctx, args, output)
+            return output
+
+        self._run, self._run_with_grad = run, None
+        if backward is not None:
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            function: Any = type(f"jagged_{operator._opname}_", (torch.autograd.Function,), methods)
+            self._run_with_grad = function.apply
+        self._allowed = [
+            (*_PLAIN.get(name, ()), *[type(None)] * optional)
+            for name, optional in map(schema_type, operator._schema.arguments)
+        ]
+        self._tensors: dict[tuple[type, ...], list[int]] = {}
+
+    def find(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        """Return what the dispatcher would end up calling, or None if it is needed."""
+        if (
+            _C._len_torch_dispatch_stack()
+            or _C._is_torch_function_mode_enabled()
+            or _C._is_any_autocast_enabled()
+            or _C._are_functorch_transforms_active()
+            or _C._is_tracing()
+            or profiler._is_profiler_enabled
+        ):
+            return None
+        types = tuple(map(type, args))
+        tensors = self._tensors.get(types)
+        if tensors is None:
+            tensors = self._tensors[types] = self._plain_tensors(types)
+        if not tensors or args[tensors[0]].is_meta:
+            return None
+        needs_grad = False
+        for position in tensors:
+            tensor = args[position]
+            if tensor.is_conj() or tensor.is_neg():
+                return None
+            needs_grad = needs_grad or tensor.requires_grad
+        return self._run_with_grad if needs_grad and _C.is_grad_enabled() else self._run
+
+    def _plain_tensors(self, types: tuple[type, ...]) -> list[int]:
+        """Where the tensors are among arguments of these types; nowhere if any is not plain."""
+        if len(types) != len(self._allowed) or not all(
+            map(tuple.__contains__, self._allowed, types)
+        ):
+            return []
+        return [position for position, kind in enumerate(types) if issubclass(kind, Tensor)]

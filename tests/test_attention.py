@@ -1,0 +1,111 @@
+"""HSTU attention's masks, bias and errors. The suites over all cases cover the rest."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cases.attention import BIAS, attention_case
+from harness import DEVICE, Batch, assert_matches, check
+from jagged import Kernel, ops
+
+both_kernels = pytest.mark.parametrize("kernel", [Kernel.TRITON, Kernel.PYTORCH])
+
+
+@both_kernels
+@pytest.mark.parametrize("causal", [True, False])
+@given(data=st.data())
+def test_masks_in_any_combination(kernel, causal, data):
+    extras = [name for name in ("num_targets", "query_offsets") if data.draw(st.booleans(), name)]
+    case = attention_case(
+        "masks",
+        extras,
+        heads=1,
+        causal=causal,
+        max_attn_len=data.draw(st.sampled_from([0, 1, 20, 70]), "max_attn_len"),
+        contextual_len=data.draw(st.sampled_from([0, 1, 5, 45]), "contextual_len"),
+    )
+    lengths = [data.draw(st.integers(60, 170), "long"), data.draw(st.integers(0, 6), "short")]
+    check(case, kernel, Batch(lengths, (4,), seed=data.draw(st.integers(0, 99), "seed")))
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("tables", [BIAS[:1], BIAS[1:]], ids=["position", "time"])
+def test_either_bias_alone_and_far_past_the_table(kernel, tables, dtype):
+    check(attention_case("bias", tables, heads=1, causal=False), kernel, Batch([140], (8,), dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_bias_gradients_in_deterministic_mode(dtype, deterministic):
+    check(attention_case("bias", BIAS), Kernel.TRITON, Batch([70, 3], (8,), dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("extras", [(), ("num_targets", *BIAS)], ids=["plain", "biased"])
+def test_every_tiling(size, dtype, extras):
+    check(attention_case("sizes", extras), Kernel.TRITON, Batch([333, 0, 64], (size,), dtype))
+
+
+@both_kernels
+def test_time_buckets_are_exact_at_their_edges(kernel):
+    edges = (torch.arange(1, 129, dtype=torch.float64) * 0.301).exp().ceil().long()[:100]
+    gaps = torch.cat([edges - 1, edges, torch.tensor([0, 2**62])])
+    buckets = (gaps.double().clamp(min=1).log() / 0.301).floor().clamp(max=128)
+    count = len(gaps) if DEVICE == "cuda" else 12
+    gaps, buckets = gaps[-len(gaps) :: len(gaps) // count], buckets[:: len(gaps) // count]
+    q = torch.zeros(len(gaps), 1, 1, device=DEVICE)
+    out = ops.hstu_attention(
+        *(q, q, q + 1, torch.arange(len(gaps) + 1, device=DEVICE)),
+        alpha=1.0,
+        scale=1.0,
+        time_bias=torch.arange(129.0, device=DEVICE),
+        timestamps=torch.zeros_like(gaps, device=DEVICE),
+        query_times=gaps.to(DEVICE),
+        kernel=kernel,
+    )
+    assert_matches(out.flatten(), torch.nn.functional.silu(buckets), torch.float32)
+
+
+@both_kernels
+@pytest.mark.parametrize("offsets", [[0, 2], [0, 2, 9]])
+def test_a_score_does_not_depend_on_the_batch(kernel, offsets):
+    x = torch.ones(offsets[-1], 1, 1, device=DEVICE)
+    offsets = torch.tensor(offsets, device=DEVICE)
+    out = ops.hstu_attention(x, x, x, offsets, alpha=1, scale=1 / 4, kernel=kernel)
+    assert out.flatten()[:2].tolist() == pytest.approx([0.1828, 0.3655], abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_slices_of_one_projection_are_not_copied():
+    q, k, v = torch.randn(4096, 3, 4, 64, device=DEVICE, dtype=torch.bfloat16).unbind(1)
+    offsets = torch.tensor([0, 4096], device=DEVICE)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = ops.hstu_attention(q, k, v, offsets, alpha=0.1, scale=0.01)
+    assert torch.cuda.max_memory_allocated() - before == out.nbytes
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_targets": [3, 2]}, "num_targets must count no more than a row's 1 items, got 2"),
+        ({"query_offsets": [0, 2, 4]}, "query_offsets must count no more than"),
+        ({"position_bias": [0.0, 0.0]}, "position_bias must have an odd length"),
+        ({"time_bias": [0.0] * 129}, "time_bias needs both timestamps and query_times"),
+        ({"time_bias": [0.0] * 3}, r"time_bias must have shape \[129\]"),
+        ({"timestamps": [0] * 4}, "need a time_bias"),
+    ],
+)
+def test_bad_options(options, message):
+    x, tensors = torch.ones(4, 1, 2), {name: torch.tensor(v) for name, v in options.items()}
+    with pytest.raises(ValueError, match=message):
+        ops.hstu_attention(x, x, x, torch.tensor([0, 3, 4]), alpha=1.0, scale=1.0, **tensors)
+
+
+def test_head_size_limit():
+    x, offsets = torch.ones(1, 1, 257, device=DEVICE), torch.tensor([0, 1], device=DEVICE)
+    with pytest.raises(ValueError, match="head sizes up to 256, got 257"):
+        ops.hstu_attention(x, x, x, offsets, alpha=1.0, scale=1.0, kernel=Kernel.TRITON)
