@@ -41,6 +41,8 @@ def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, _Cache | None]:
     spec = timed(Spec(*args[13:25]))
     layer.check()
     check_spec(spec, x, x.shape[0], x.shape[0])
+    if spec.query_offsets is not None or spec.num_targets is not None:
+        raise ValueError("query_offsets and num_targets must be None with a cache, got a tensor")
     if args[9] is None:
         return layer, spec, None
     cache = _Cache(*args[9:13])
