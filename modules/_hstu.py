@@ -146,7 +146,8 @@ class HSTULayer(nn.Module):
     ) -> tuple[JaggedTensor, KVCache]:
         """Return the output for `history`, and its cache.
 
-        Like `append` and `score`, it is for inference: it has no dropout and no gradient.
+        Like `append` and `score`, it is for inference: it has no dropout, and returns detached
+        tensors.
         """
         _check_type("history", history, JaggedTensor)
         return self._cached(None, history, timestamps, query_times, False)

@@ -1,4 +1,4 @@
-"""The HSTU layer on new items that follow cached keys and values. It has no backward."""
+"""The HSTU layer on new items that follow cached keys and values. Its results are detached."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ._attention import SPEC_SCHEMA, Spec, attend, check_spec, verify_spec
 from ._concat import concat
 from ._dropout import Dropout
 from ._layer import AUTOCAST, FORM_SCHEMA, WEIGHTS_SCHEMA, Layer, Weights, timed
-from ._library import define
+from ._library import define, only_needed
 
 
 class _Cache(NamedTuple):
@@ -102,14 +102,8 @@ def _run(*args: Any) -> tuple[Tensor, ...]:
     return out, *cache
 
 
-def _detach_cache(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-
-
-def _no_backward(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError(
-        "encode, append and score have no gradient; train through forward with num_targets"
-    )
+def _detach(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output)
 
 
 # The attention's arguments describe the new items alone, which are all targets if `candidates`.
@@ -120,7 +114,7 @@ cached_hstu_layer = define(
     "bool candidates, str kernel) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _fake,
-    backward=_no_backward,
-    save=_detach_cache,
+    backward=lambda ctx, *grads: only_needed(ctx),
+    save=_detach,
     autocast=AUTOCAST,
 )

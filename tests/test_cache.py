@@ -74,7 +74,7 @@ def test_a_cache_is_a_value():
     layer, history, events = make_layer("paper"), timed([4, 2]), timed([1, 3])
     cache = layer.encode(*history)[1]
     before = pytree.tree_map(torch.clone, cache)
-    layer.append(cache, *events)
+    assert not layer.append(cache, *events)[0].values.requires_grad
     history[1].zero_()
     file = io.BytesIO()
     torch.save(cache.to("cpu"), file)
@@ -102,7 +102,7 @@ def test_histories_can_be_selected_and_joined(form):
 class Serve(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.stack = make_stack().requires_grad_(False)
+        self.stack = make_stack()
 
     def forward(self, cache, x, timestamps, query_times):
         cache = self.stack.append(cache, x, timestamps, query_times)[1]
@@ -126,8 +126,7 @@ def test_stock_fx_takes_and_returns_a_cache():
 def test_compiles_whole():
     model = Serve()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    with torch.no_grad():
-        assert_serves_alike(compiled, model, ([3, 4], [2, 3]))
+    assert_serves_alike(compiled, model, ([3, 4], [2, 3]))
 
 
 @pytest.mark.compiles
@@ -184,8 +183,6 @@ def test_calls_that_cannot_equal_the_full_forward_are_refused():
         layer.score(cache, x, *times)
     with pytest.raises(ValueError, match="in all calls on a cache or in none, got none now"):
         layer.score(layer.encode(x, *times)[1], x)
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        layer.score(cache, x).values.sum().backward()
 
 
 def test_a_cache_that_does_not_fit_is_refused(monkeypatch):
