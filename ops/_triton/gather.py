@@ -3,6 +3,7 @@
 An index out of range reads as zero and is never written to.
 """
 
+import functools
 from typing import Any
 
 import triton.language as tl
@@ -147,12 +148,12 @@ def _tiles(role: str) -> tuple[int, int, int]:
     return {"copy": (16384, 2048, 4), "sum": (4096, 2048, 4), "dispatch": (8192, 2048, 4)}[role]
 
 
-def _constants(role: str, like: Tensor, *strides: int) -> dict[str, Any]:
+@functools.cache
+def _constants(role: str, width: int, align: int, element_size: int) -> dict[str, Any]:
     size, across, warps = _tiles(role)
-    width, align = like.shape[1], alignment(like.shape[1], *strides)
-    columns = min(power_of_two(width), across // like.element_size())
+    columns = min(power_of_two(width), across // element_size)
     # Each item of a narrow tile, and each element of an unaligned one, needs its own address.
-    elements = min(size // like.element_size(), 256 * warps * min(align, columns))
+    elements = min(size // element_size, 256 * warps * min(align, columns))
     return {
         "WIDTH": width,
         "ITEMS": max(elements // columns, 1),
@@ -166,7 +167,8 @@ def _gather(
     out: Tensor, table: Tensor, sources: tuple[Tensor | None, ...], groups: int, terms: int
 ) -> None:
     (count, width), table = out.shape, unit_step(table)
-    constants = _constants("copy" if terms == 1 else "sum", out, table.stride(0))
+    align = alignment(width, table.stride(0))
+    constants = _constants("copy" if terms == 1 else "sum", width, align, out.element_size())
     _gather_kernel(
         cdiv(count, constants["ITEMS"]) * cdiv(width, constants["COLUMNS"]),
         *(out, table, *sources, count, count // groups, table.shape[0] // groups, table.stride(0)),
@@ -198,7 +200,8 @@ def dispatch(
 ) -> None:
     tokens, partner = unit_step(tokens), None if partner is None else unit_step(partner)
     strides = (tokens.stride(0), 0 if partner is None else partner.stride(0))
-    count, size, constants = places.numel(), out.shape[0], _constants("dispatch", out, *strides)
+    count, (size, width) = places.numel(), out.shape
+    constants = _constants("dispatch", width, alignment(width, *strides), out.element_size())
     _dispatch_kernel(
         cdiv(size, _PADDING) + cdiv(count, constants["ITEMS"]),
         *(out, dots, tokens, places, owners, weights, partner, count, size, *strides),

@@ -1,6 +1,7 @@
 """Reductions within rows. A scatter is one too, over the rows that its inverted index makes."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -15,19 +16,41 @@ from .tiles import unit_step
 
 class _Tiles(NamedTuple):
     depth: int = 4
-    columns: int = 128
     warps: int = 4
     chunks: int = 8  # For each multiprocessor
     least: int = 4  # Tiles in a chunk
-    merge_depth: int = 8
+    merge_depth: int = 16
 
 
-def _tiles(mode: str, gathers: bool) -> _Tiles:
+def _tiles(mode: str) -> _Tiles:
     return _Tiles()
 
 
 _LOOKUPS = 512
 _RESIDENT = 16  # Programs that a multiprocessor holds at once, at most
+
+
+@functools.cache
+def _constants(
+    mode: str, width: int, align: int, element_size: int
+) -> tuple[_Tiles, dict[str, Any], dict[str, Any]]:
+    """The tiles, the constants of the kernels that read items, and those of the merge."""
+    tiles = _tiles(mode)
+
+    def shape(depth: int, warps: int, vector: int) -> dict[str, Any]:
+        # A thread holds the columns of one load, at every depth.
+        columns = min(power_of_two(width), 32 * warps * vector)
+        return {
+            "WIDTH": width,
+            "MODE": mode,
+            "DEPTH": depth,
+            "LANES": 32 * warps * vector // columns,
+            "COLUMNS": columns,
+            "num_warps": warps,
+        }
+
+    items = shape(tiles.depth, tiles.warps, max(min(align, 16 // element_size), 2))
+    return tiles, items | {"ALIGN": align}, shape(tiles.merge_depth, 4, min(align, 4))
 
 
 def _run(
@@ -41,32 +64,24 @@ def _run(
     (items, width), batch = values.shape, offsets.shape[0] - 1
     values, other = unit_step(values), None if other is None else unit_step(other)
     strides = (values.stride(0), 0 if other is None else other.stride(0))
-    align = alignment(width, *strides)
-    tiles = _tiles(mode, order is not None)
-    columns = min(power_of_two(width), tiles.columns)
-    # A thread holds the columns of one load.
-    vector = max(min(align, 16 // values.element_size()), 2)
-    lanes = max(32 * tiles.warps * vector // columns, 1)
-    across, tile, units = cdiv(width, columns), tiles.depth * lanes, processors(values)
+    tiles, shape, merge = _constants(mode, width, alignment(width, *strides), out.element_size())
+    lanes, across, units = shape["LANES"], cdiv(width, shape["COLUMNS"]), processors(values)
+    tile = tiles.depth * lanes
     chunk = min(max(cdiv(items * across, tiles.chunks * units * tile), tiles.least) * tile, 2**30)
-    chunks = cdiv(items, chunk)
+    chunks = cdiv(items, chunk) if items > chunk else 0
     # Rows share a program when they would leave its tiles half empty, and are too many to all
     # run at once.
     abreast = 2 * items <= tile * batch and batch * across > _RESIDENT * units
     short = max(3 * items // batch, 4 * tiles.depth) if abreast else -1
     parts = values.new_empty((2 * chunks, 2, width), dtype=torch.float32)
-    arguments = (out, values, other, order, offsets, parts, batch, items, chunk, *strides)
-    shape = {"WIDTH": width, "MODE": mode, "LANES": lanes, "COLUMNS": columns}
-    shape["num_warps"] = tiles.warps
+    sizes = (offsets, parts, batch, items, chunk)
+    arguments = (out, values, other, order, *sizes, *strides)
     programs = 2 * chunks + (cdiv(batch, lanes) if abreast else batch)
-    rows_kernel(
-        programs * across, *arguments, 2 * chunks, short, DEPTH=tiles.depth, ALIGN=align, **shape
-    )
-    merge_kernel(
-        chunks * across, out, offsets, parts, batch, items, chunk, DEPTH=tiles.merge_depth, **shape
-    )
+    rows_kernel(programs * across, *arguments, 2 * chunks, short, **shape)
+    # These run even with nothing to do, so that the first long row causes no compile.
+    merge_kernel(max(chunks * cdiv(width, merge["COLUMNS"]), 1), out, *sizes, **merge)
     if mode not in ("sum", "mean", "max"):
-        pieces_kernel(2 * chunks * across, *arguments, DEPTH=tiles.depth, ALIGN=align, **shape)
+        pieces_kernel(max(2 * chunks * across, 1), *arguments, **shape)
 
 
 @Launcher
