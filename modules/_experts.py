@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from jagged import JaggedTensor
+from jagged import JaggedTensor, route
 from jagged._arguments import check_type
-from jagged._routing import route
 from jagged._tracing import is_concrete
 from jagged.ops import _checks as checks
 

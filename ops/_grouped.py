@@ -41,11 +41,15 @@ def _gather_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.rest = (params.shape[1], "sum", "sum", backward_kernel(kernel))
 
 
+def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _grouped_scatter(grad, *ctx.saved_tensors, *ctx.rest), None, None
+
+
 _grouped_gather = define(
     "grouped_gather(Tensor params, Tensor indices, str kernel) -> Tensor",
     _gather,
     _gather_fake,
-    backward=lambda ctx, grad: (_grouped_scatter(grad, *ctx.saved_tensors, *ctx.rest), None, None),
+    backward=_gather_backward,
     save=_gather_save,
 )
 

@@ -184,15 +184,15 @@ def _softmax_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _save_inputs(ctx, (output, *inputs[1:]), output)
 
 
+def _softmax_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _softmax_backward(grad, *ctx.saved_tensors, ctx.kernel), None, None
+
+
 row_softmax = define(
     "row_softmax(Tensor values, Tensor offsets, str kernel) -> Tensor",
     _softmax,
     _softmax_fake,
-    backward=lambda ctx, grad: (
-        _softmax_backward(grad, *ctx.saved_tensors, ctx.kernel),
-        None,
-        None,
-    ),
+    backward=_softmax_gradient,
     save=_softmax_save,
 )
 

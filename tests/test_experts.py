@@ -7,8 +7,7 @@ import torch
 
 import cases
 from harness import DEVICE, Batch, assert_matches, leaves
-from jagged import JaggedTensor, Kernel, ops, testing, use_kernel
-from jagged._routing import route
+from jagged import JaggedTensor, Kernel, ops, route, testing, use_kernel
 from jagged.modules import MixtureOfExperts
 
 BOTH = pytest.mark.parametrize("kernel", [Kernel.TRITON, Kernel.PYTORCH])

@@ -6,8 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from jagged import Kernel, ops
-from jagged._routing import route
+from jagged import Kernel, ops, route
 
 from ..workloads import DEVICE, SEED, Bench, Call, Row, backward, random, size
 

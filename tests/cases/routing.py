@@ -1,8 +1,7 @@
 import torch
 
 from harness import Case, joined
-from jagged import ops
-from jagged._routing import route
+from jagged import ops, route
 
 TOP_K, BLOCK, EXPERTS = 2, 4, 3
 
