@@ -80,10 +80,10 @@ def main() -> None:
     print(f"GPU: {', '.join(gpus) or 'none'} (torch built for CUDA {torch.version.cuda or '-'})")
     print("Back ends")
     for kernel in (Kernel.PYTORCH, Kernel.TRITON, Kernel.FBGEMM):
-        print(f"  {kernel:<11}{_version(kernel):<14}{_backend_status(kernel)}")
+        print(f"  {kernel:<11}{_version(kernel):<13} {_backend_status(kernel)}")
     print("Optional packages")
     for name in ("torchrec", "pyarrow", "hypothesis"):
-        print(f"  {name:<11}{_version(name):<14}{_package_status(name)}")
+        print(f"  {name:<11}{_version(name):<13} {_package_status(name)}")
 
 
 if __name__ == "__main__":

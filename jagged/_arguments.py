@@ -66,14 +66,12 @@ def index_tensor(indices: Any, like: Tensor) -> Any:
     return indices
 
 
-def clipped(
-    offsets: Tensor, name: str, limit: Tensor | int | None, extra: int, kernel: Kernel
-) -> Tensor:
+def clipped(offsets: Tensor, name: str, limit: Tensor | int, extra: int, kernel: Kernel) -> Tensor:
     """Offsets of the same rows cut to `limit + extra` items, where `limit` is an int or `[B]`."""
     if isinstance(limit, int):
         checks.check_count(name, limit)
-        limit, extra = None, limit + extra
-    elif limit is not None and not isinstance(limit, torch.SymInt):
+        return _offsets.clip_offsets(offsets, None, limit + extra, name, kernel_name(kernel))
+    if not isinstance(limit, torch.SymInt):
         limit = index_tensor(limit, offsets)
         check_type(name, limit, Tensor, "an int or a Tensor")
     return _offsets.clip_offsets(offsets, limit, extra, name, kernel_name(kernel))

@@ -1,6 +1,8 @@
 """Compiling and exporting once for every batch size and total."""
 
 import contextlib
+import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ._aten import AtenOnly
 from ._flat import check_examples
+from ._tensor import is_jagged
 
 
 @contextlib.contextmanager
@@ -27,28 +31,53 @@ def export(
     model: nn.Module | Callable[..., Any],
     example_args: Sequence[Any],
     example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    aten_only: bool = False,
 ) -> torch.export.ExportedProgram:
     """Export a module, a module's method or a function for every batch size and total, from 0 up.
 
-    The program takes and returns what the model does, JaggedTensors included. Each tensor's first
-    axis is dynamic unless the model fixes it; other axes, dtypes and the device are the example's.
+    The program takes and returns what the model does, JaggedTensors included. Axes of plain
+    tensors are dynamic too, unless the model fixes them. The shape of a JaggedTensor's items,
+    dtypes and the device are the example's.
+
+    Args:
+        aten_only: Write jagged's operators as torch's own, so that the program loads without this
+            package, and its AOTInductor package without Python. That is for inference, checks no
+            offsets, and gives up the Triton kernels for what Inductor generates.
     """
     check_examples(example_args)
     # Export makes one input of a tensor that comes twice, as shared offsets do.
     args, kwargs = pytree.tree_map_only(
         Tensor, lambda x: x.detach().clone(), (tuple(example_args), dict(example_kwargs or {}))
     )
-    shapes = torch.export.ShapesCollection()
-    for leaf in pytree.tree_leaves((args, kwargs)):
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            shapes[leaf] = {0: torch.export.Dim.AUTO}
-    module = model if isinstance(model, nn.Module) else _Call(model)
+    shapes, auto = torch.export.ShapesCollection(), torch.export.Dim.AUTO
+    for leaf in pytree.tree_leaves((args, kwargs), is_jagged):
+        if is_jagged(leaf):
+            shapes[leaf.values], shapes[leaf.offsets] = {0: auto}, {0: auto}
+        elif isinstance(leaf, Tensor):
+            # A later axis of size 1 may be there to be broadcast, which a dynamic one cannot be.
+            shapes[leaf] = {axis: auto for axis, n in enumerate(leaf.shape) if n != 1 or not axis}
+        elif type(leaf) in (int, float):
+            warnings.warn(
+                f"the argument {leaf} becomes a constant, and an AOTInductor package ignores any "
+                "other value given for it; pass a tensor if it varies",
+                stacklevel=2,
+            )
+    module = model if isinstance(model, nn.Module) and not aten_only else _Call(model, aten_only)
     with dynamic_sizes():
         return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
 
 class _Call(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    """A module that holds `model`'s weights, and whose forward has the signature of its call."""
+
+    def __init__(self, model: Callable[..., Any], aten_only: bool) -> None:
         super().__init__()
-        self.owner = getattr(function, "__self__", None)
-        self.forward = function  # type: ignore[method-assign]
+        self.model = getattr(model, "__self__", model)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with AtenOnly() if aten_only else contextlib.nullcontext():
+                return model(*args, **kwargs)
+
+        forward.__signature__ = inspect.signature(getattr(model, "forward", model))  # type: ignore[attr-defined]
+        self.forward = forward  # type: ignore[method-assign]

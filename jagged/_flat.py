@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from ._tensor import JaggedTensor, wrap
+from ._arithmetic import REFLECTED
+from ._tensor import JaggedTensor, is_jagged, wrap
 
 _JAGGED_ONLY = {"values", "offsets"} | set(dir(JaggedTensor)) - set(dir(Tensor))
 
@@ -146,7 +147,7 @@ class _FlatTracer(fx.Tracer):
         bound = self._arguments.signature.bind_partial()
         for name, example in self._arguments.arguments.items():
             entries, spec = pytree.tree_flatten_with_path(
-                example, lambda x: isinstance(x, JaggedTensor) or _is_opaque(type(x))
+                example, lambda x: is_jagged(x) or _is_opaque(type(x))
             )
             inputs = [self._input(name + pytree.keystr(path), leaf) for path, leaf in entries]
             bound.arguments[name] = pytree.tree_unflatten(inputs, spec)
@@ -169,6 +170,13 @@ class _FlatTracer(fx.Tracer):
             name += "_"
         return self.create_proxy("placeholder", name, (), {}, type_expr=kind)
 
+    def create_proxy(self, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        # A Proxy on the left of an operator never defers to the right operand, as a tensor does.
+        if len(args) == 2 and isinstance(args[0], fx.Proxy) and isinstance(args[1], JaggedTensor):
+            if kind == "call_function" and (method := REFLECTED.get(target.__name__)):
+                return getattr(args[1], method)(args[0])
+        return super().create_proxy(kind, target, args, *rest, **options)
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return isinstance(module, self._leaves) or super().is_leaf_module(module, name)
 
@@ -186,8 +194,7 @@ class _FlatTracer(fx.Tracer):
 
 
 def _has_jagged(tree: Any) -> bool:
-    leaves = pytree.tree_leaves(tree, lambda x: isinstance(x, JaggedTensor))
-    return any(isinstance(leaf, JaggedTensor) for leaf in leaves)
+    return any(map(is_jagged, pytree.tree_leaves(tree, is_jagged)))
 
 
 def _flatten(result: Any) -> Any:

@@ -24,8 +24,8 @@ def from_keyed(
     if not drop_weights and kjt.weights_or_none() is not None:
         raise ValueError(_interop.WEIGHTS_REFUSED.format("kjt"))
     return {
-        key: JaggedTensor.from_torchrec(jt, drop_weights=True, check=check)
-        for key, jt in kjt.to_dict().items()
+        key: JaggedTensor.from_torchrec(kjt[key], drop_weights=True, check=check)
+        for key in kjt.keys()
     }
 
 

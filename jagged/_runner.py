@@ -7,6 +7,7 @@ rows, and each further axis counts the items of JaggedTensors that have the same
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ._flat import check_examples
-from ._tensor import JaggedTensor, wrap
+from ._tensor import JaggedTensor, is_jagged, wrap
 
 
 class GraphRunner:
@@ -43,7 +44,7 @@ class GraphRunner:
         check_examples(example_args)
         self.model = model
         self.replays = self.eager_calls = 0
-        self._example, self._spec = _flatten(tuple(example_args))
+        self._example, self._spec = pytree.tree_flatten(tuple(example_args), is_jagged)
         self._axes = _find_axes(self._example)
         self._device = next(x for x in self._example if isinstance(x, JaggedTensor)).device
         kind = self._device.type
@@ -60,7 +61,7 @@ class GraphRunner:
                     self._graphs.insert(0, _Graph(padded, self._run, self._recorder))
 
     def __call__(self, *args: Any) -> Any:
-        leaves, spec = _flatten(args)
+        leaves, spec = pytree.tree_flatten(args, is_jagged)
         counts = self._counts(leaves) if self._graphs and spec == self._spec else None
         if counts is not None:
             for graph in self._graphs:
@@ -118,10 +119,6 @@ class GraphRunner:
             elif counts.setdefault(axis, leaf.shape[0]) != leaf.shape[0]:
                 return None
         return [counts[axis] for axis in range(len(counts))]
-
-
-def _flatten(tree: Any) -> tuple[list[Any], Any]:
-    return pytree.tree_flatten(tree, lambda x: isinstance(x, JaggedTensor))
 
 
 def _find_axes(leaves: list[Any]) -> list[int | None]:
@@ -261,10 +258,13 @@ def _recorder(device: torch.device) -> _Recorder | None:
 def _no_syncs() -> Iterator[None]:
     """Turn a sync into an error now, as one during a capture leaves CUDA in a bad state."""
     mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # It warns that it is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
         raise ValueError(
             "model must not sync, to be captured in a CUDA graph, got a call that does (see "
             "above); pass total= or max_len= to ops that take them, and check=False to constructors"
@@ -279,7 +279,7 @@ class _Graph:
     ) -> None:
         self.padded, self._recorder = padded, recorder
         self._replay, results = recorder.record(lambda: run(padded.leaves))
-        leaves, self._spec = _flatten(results)
+        leaves, self._spec = pytree.tree_flatten(results, is_jagged)
         self._trimmers = [padded.trimmer(leaf) for leaf in leaves]
 
     def serve(self, leaves: list[Any], counts: list[int]) -> Any:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
 from . import _display, _interop
 from ._arguments import check_alike, check_parts, check_type, clipped, index_tensor, integer_tensor
+from ._arithmetic import Arithmetic
 from ._tracing import defer, is_concrete, may_be_jagged
 from .ops import _checks as checks
 from .ops import _concat, _matmul, _offsets, _resize, _rowmath, _select
@@ -20,7 +20,7 @@ from .ops._backend import Kernel, kernel_name
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class JaggedTensor:
+class JaggedTensor(Arithmetic):
     """A batch of B rows of different lengths: row b is `values[offsets[b]:offsets[b + 1]]`.
 
     `values` is `[total, *dims]`, of any dtype. `offsets` is `[B + 1]`, int32 or int64, on the same
@@ -30,8 +30,6 @@ class JaggedTensor:
 
     values: Tensor
     offsets: Tensor
-
-    __array_ufunc__ = None  # NumPy scalars on the left of an operator defer to ours.
 
     def __post_init__(self) -> None:
         check_parts(self.values, self.offsets, sync=False)
@@ -163,47 +161,8 @@ class JaggedTensor:
     def detach(self) -> JaggedTensor:
         return wrap(self.values.detach(), self.offsets)
 
-    def _combine(
-        self, name: str, function: Callable[[Any, Any], Tensor], other: Any
-    ) -> JaggedTensor:
-        offsets = self.offsets
-        if may_be_jagged(other):
-            return defer(name, other, self, other)
-        if isinstance(other, JaggedTensor):
-            if other.offsets is not offsets:
-                offsets = _offsets.same_offsets(offsets, other.offsets)
-            other = other.values
-            if is_concrete(self.values, other) and other.ndim != self.values.ndim:
-                checks.check_shape("the other operand's values", other, *self.values.shape)
-        elif isinstance(other, Proxy) or (isinstance(other, Tensor) and other.ndim):
-            other = _rowmath.broadcast_rows(other, self.values, offsets, kernel_name(Kernel.AUTO))
-        elif not isinstance(other, _SCALARS) and not hasattr(other, "__float__"):
-            return NotImplemented
-        return wrap(function(self.values, other), offsets)
-
-    def __add__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
-        return self._combine("__add__", operator.add, other)
-
-    def __sub__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
-        return self._combine("__sub__", operator.sub, other)
-
-    def __mul__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
-        return self._combine("__mul__", operator.mul, other)
-
-    def __truediv__(self, other: JaggedTensor | Tensor | float) -> JaggedTensor:
-        return self._combine("__truediv__", operator.truediv, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __rsub__(self, other: Tensor | float) -> JaggedTensor:
-        return self._combine("__rsub__", lambda mine, theirs: theirs - mine, other)
-
-    def __rtruediv__(self, other: Tensor | float) -> JaggedTensor:
-        return self._combine("__rtruediv__", lambda mine, theirs: theirs / mine, other)
-
-    def __neg__(self) -> JaggedTensor:
-        return wrap(-self.values, self.offsets)
+    def _rewrap(self, values: Tensor, offsets: Tensor) -> JaggedTensor:
+        return wrap(values, offsets)
 
     # Dense
 
@@ -304,7 +263,8 @@ class JaggedTensor:
         for name, count in (("max_l2_len", max_l2_len), ("contextual_len", contextual_len)):
             if isinstance(count, int):
                 checks.check_count(name, count)
-        l2 = clipped(self.offsets, "num_targets", num_targets, max_l2_len + contextual_len, kernel)
+        targets = 0 if num_targets is None else num_targets
+        l2 = clipped(self.offsets, "num_targets", targets, max_l2_len + contextual_len, kernel)
         return self._split(self.offsets - l2, l2, contextual_len, total, kernel)
 
     def concat_l2(
@@ -372,15 +332,17 @@ class JaggedTensor:
         return _interop.to_arrow(self.values, self.offsets)
 
 
-_SCALARS = (int, float, complex, torch.SymInt, torch.SymFloat)
-
-
 def wrap(values: Tensor, offsets: Tensor) -> JaggedTensor:
     """A JaggedTensor without checks: for operators' results, and for pytrees' arbitrary leaves."""
     jt = object.__new__(JaggedTensor)
     object.__setattr__(jt, "values", values)
     object.__setattr__(jt, "offsets", offsets)
     return jt
+
+
+def is_jagged(value: Any) -> TypeGuard[JaggedTensor]:
+    """As a pytree function's `is_leaf`, this keeps JaggedTensors whole."""
+    return isinstance(value, JaggedTensor)
 
 
 def cat(tensors: Sequence[JaggedTensor]) -> JaggedTensor:
@@ -397,3 +359,4 @@ def cat(tensors: Sequence[JaggedTensor]) -> JaggedTensor:
 
 
 JaggedTensor.__module__ = "jagged"  # Saved files and graphs hold this name.
+_check_type = check_type

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
+from torch.fx import Node, Proxy
 
 
 def is_concrete(*tensors: Any) -> bool:
@@ -14,13 +14,25 @@ def is_concrete(*tensors: Any) -> bool:
     return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
+def is_number(node: Node) -> bool:
+    """Whether an FX node is known to hold a Python number or a shape, rather than a tensor."""
+    if node.type in (int, float):
+        return True
+    if node.op == "call_method":
+        return node.target in ("size", "numel", "dim", "item")
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "batch_size")
+    arithmetic = getattr(node.target, "__module__", None) in ("_operator", "math")
+    return arithmetic and all(map(is_number, node.all_input_nodes))
+
+
 def may_be_jagged(value: Any) -> bool:
     """Whether `value` is an FX Proxy that could stand for a whole JaggedTensor.
 
     Stock tracers make one Proxy of a JaggedTensor argument. `jagged.trace` expands it, and is in
     doubt only about an argument without annotation.
     """
-    if not isinstance(value, Proxy):
+    if not isinstance(value, Proxy) or is_number(value.node):
         return False
     if hasattr(value.tracer, "expands_jagged"):
         return value.node.op == "placeholder" and value.node.type is None

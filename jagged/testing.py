@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ._arguments import check_type
-from ._tensor import JaggedTensor
+from ._tensor import JaggedTensor, is_jagged
 from .ops import _checks as checks
 
 if TYPE_CHECKING:
@@ -163,30 +163,26 @@ def assert_rows_independent(function: Callable[..., Any], *args: Any, **options:
     other arguments are passed whole. Put a module in eval mode first. `options` are those of
     `torch.testing.assert_close`.
     """
-    leaves, spec = pytree.tree_flatten(args, _is_jagged)
-    batch = next((len(leaf) for leaf in leaves if _is_jagged(leaf)), None)
+    leaves, spec = pytree.tree_flatten(args, is_jagged)
+    batch = next((len(leaf) for leaf in leaves if is_jagged(leaf)), None)
     if batch is None:
         raise ValueError("args must hold a JaggedTensor, got none")
     with torch.no_grad():
-        together = pytree.tree_leaves(function(*args), _is_jagged)
+        together = pytree.tree_leaves(function(*args), is_jagged)
         for index, result in enumerate(together):
             if not _has_rows(result, batch):
                 found = list(result.shape) if isinstance(result, Tensor) else result
                 raise ValueError(f"result {index} must have {batch} rows, got {found!r}")
         for row in range(batch):
             alone = [_pick(leaf, row) if _has_rows(leaf, batch) else leaf for leaf in leaves]
-            results = pytree.tree_leaves(function(*pytree.tree_unflatten(alone, spec)), _is_jagged)
+            results = pytree.tree_leaves(function(*pytree.tree_unflatten(alone, spec)), is_jagged)
             for index, (single, whole) in enumerate(zip(results, together, strict=True)):
                 what = f"row {row} of result {index} depends on the other rows"
                 _assert_close(whole[row], single[0], what, options)
 
 
-def _is_jagged(value: Any) -> bool:
-    return isinstance(value, JaggedTensor)
-
-
 def _has_rows(value: Any, batch: int) -> bool:
-    sized = _is_jagged(value) or (isinstance(value, Tensor) and value.ndim > 0)
+    sized = is_jagged(value) or (isinstance(value, Tensor) and value.ndim > 0)
     return sized and len(value) == batch
 
 

@@ -1,0 +1,102 @@
+"""Attention, the layers and Sinkhorn as pure functions of torch's own operators, for export.
+
+A function named after an operator takes that operator's arguments, less the last, `kernel`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._aten_rows import concat, locate, size_of, take
+from .ops import _cached_layer, _layer
+from .ops._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
+from .ops._dropout import Dropout
+from .ops._pytorch.attention import _hidden
+from .ops._pytorch.rows import accumulator, running_total
+
+_TILE = 32
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> Tensor:
+    """One product for each pair of a tile of queries and a tile of keys in the same row."""
+    offsets = spec.offsets.long()
+    ends = offsets if spec.query_offsets is None else spec.query_offsets.long()
+    down, across = ((side.diff() + _TILE - 1) // _TILE for side in (ends, offsets))
+    pairs = running_total(down * across)
+    rows, pair = locate(pairs, size_of(pairs[-1]))
+    rows, pair, step = rows[:, None], pair[:, None], torch.arange(_TILE, device=q.device)
+    length = offsets.diff()[rows]
+    i = pair // across[rows] * _TILE + step + length - ends.diff()[rows]
+    j = pair % across[rows] * _TILE + step
+    queries, keys = ends[rows + 1] - length + i, offsets[rows] + j
+    asked, seen = i < length, j < length
+
+    logits = take(q, queries, asked).transpose(1, 2) @ take(k, keys, seen).permute(0, 2, 3, 1)
+    logits = logits.to(accumulator(q.dtype)) * spec.alpha
+    if spec.position_bias is not None:
+        reach = spec.position_bias.shape[0] // 2
+        distances = (j[:, None] - i[:, :, None]).clamp(-reach, reach)
+        logits = logits + spec.position_bias[distances + reach][:, None]
+    if spec.time_bias is not None:
+        assert spec.query_times is not None and spec.timestamps is not None
+        then = take(spec.timestamps, keys, seen)[:, None]
+        gaps = take(spec.query_times, queries, asked).long()[:, :, None] - then
+        buckets = gaps.abs().clamp(min=1).double().log() / BUCKET_WIDTH
+        logits = logits + spec.time_bias[buckets.clamp(max=TIME_BUCKETS - 1).long()][:, None]
+    targets = 0 if spec.num_targets is None else spec.num_targets[rows][:, None]
+    hidden = _hidden(i[:, :, None], j[:, None], length[:, None], targets, spec)
+    weights = torch.nn.functional.silu(logits).masked_fill(hidden[:, None], 0)
+    parts = (weights.to(v.dtype) @ take(v, keys, seen).transpose(1, 2)).transpose(1, 2)
+
+    # The tiles' padding adds to a spare item in front.
+    sums = logits.new_zeros((q.shape[0] + 1, *v.shape[1:]))
+    sums = sums.index_put((torch.where(asked, queries + 1, 0),), parts.to(sums.dtype), True)
+    return (sums[1:] * spec.scale).to(v.dtype)
+
+
+def hstu_attention(q: Tensor, k: Tensor, v: Tensor, *spec: Any) -> Tensor:
+    return _attend(q, k, v, Spec(*spec))
+
+
+def hstu_layer(*args: Any) -> tuple[Tensor]:
+    layer, spec, dropout = _layer._parse((*args, "pytorch"))
+    out, uvqk = layer.project()
+    layer.finish(out, uvqk, _attend(*layer.qkv(uvqk), spec), dropout)
+    return (out,)
+
+
+def cached_hstu_layer(*args: Any) -> tuple[Tensor, ...]:
+    layer, spec, past = _cached_layer._parse((*args, "pytorch"))
+    out, uvqk = layer.project()
+    q, k, v = layer.qkv(uvqk)
+    new = offsets = spec.offsets
+    timed = spec.timestamps is not None
+    times = new.new_zeros((q.shape[0], 0)) if spec.timestamps is None else spec.timestamps[:, None]
+    times = times.long()
+    if past is not None:
+        sides = (past.offsets, new, None, None, None)
+        (k, offsets), v = concat(past.k, k, *sides), concat(past.v, v, *sides)[0]
+        times = (
+            concat(past.timestamps, times, *sides)[0] if timed else times.new_zeros(k.size(0), 0)
+        )
+    spec = spec._replace(
+        offsets=offsets,
+        query_offsets=new,
+        num_targets=new.diff() if args[-1] else None,
+        timestamps=times[:, 0] if timed else None,
+    )
+    layer.finish(out, uvqk, _attend(q, k, v, spec), Dropout(None, 0))
+    return out, k, v, offsets, times
+
+
+def split_sinkhorn(
+    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float
+) -> tuple[Tensor, ...]:
+    sizes, wide = [n, n, n * n], mixes.to(accumulator(mixes.dtype))
+    parts = zip(wide.split(sizes, -1), scale.unbind(), base.split(sizes), strict=True)
+    pre, post, comb = (part * factor + shift for part, factor, shift in parts)
+    comb = comb.unflatten(-1, (n, n)).softmax(-1) + eps
+    for step in range(2 * iters - 1):
+        comb = comb / (comb.sum(step % 2 - 2, keepdim=True) + eps)
+    return tuple(x.to(mixes.dtype) for x in (pre.sigmoid() + eps, 2 * post.sigmoid(), comb))
