@@ -57,6 +57,20 @@ def test_tie_modes(kernel, mode, tied):
 
 
 @BOTH
+@pytest.mark.parametrize(("groups", "lookups", "slots"), [(2, 0, 3), (2, 0, 0), (0, 4, 3)])
+def test_no_lookups(kernel, groups, lookups, slots):
+    table = torch.ones(groups, slots, 5, device=DEVICE, requires_grad=True)
+    indices = torch.zeros(groups, lookups, dtype=torch.int64, device=DEVICE)
+    data = ops.grouped_gather(table, indices, kernel)
+    assert data.shape == (groups, lookups, 5)
+    out = ops.grouped_scatter_max(data, indices, slots, kernel=kernel)
+    out = out + ops.grouped_scatter_sum(data, indices, slots, kernel)
+    out.sum().backward()
+    assert out.shape == table.grad.shape == table.shape
+    assert not out.any() and not table.grad.any()
+
+
+@BOTH
 def test_nan_is_the_maximum(kernel):
     peaks = jagged([1.0, math.nan, 2, 5], [3, 1]).max(kernel=kernel)
     assert peaks[0].isnan() and peaks[1] == 5
@@ -74,7 +88,7 @@ def test_softmax_of_masked_and_huge_logits(kernel):
 @pytest.mark.parametrize("name", ["mean", "max", "softmax", "grouped_scatter_max"])
 def test_rows_of_every_length_class(name):
     """Short rows side by side, longer ones in turn, and cut ones that start on and off a cut."""
-    lengths = [256, 40, 129, 0, 128, 170, *[1, 0, 2] * 12]
+    lengths = [256, 40, 129, 0, 128, 170, *[1, 0, 2] * 10]
     check(cases.BY_NAME[name], Kernel.TRITON, Batch(lengths, (128,), torch.float16, torch.int32))
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .rows import accumulator, item_rows, trusted
+from .rows import accumulator, item_rows, spans, trusted
 
 
 def flat_slots(indices: Tensor, table_size: int) -> Tensor:
@@ -64,13 +64,9 @@ def dispatch(
 def link(
     places: Tensor, owners: Tensor, indices: Tensor, bins: Tensor, padded_bins: Tensor
 ) -> None:
-    count = places.numel()
-    place = torch.arange(owners.shape[0], device=owners.device)
-    expert = torch.searchsorted(padded_bins.long(), place, right=True)
-    # Places past the last expert's belong to one more, which has no assignments.
-    starts = torch.nn.functional.pad(bins.long(), (1, 1))
-    position = place + starts[expert] - torch.nn.functional.pad(padded_bins, (1, 0))[expert]
-    owners.copy_(indices[position.clamp(0, count - 1)])
-    owners.masked_fill_((position >= starts[expert + 1]) | (owners >= count) | (owners < 0), -1)
-    # The padding writes to a spare entry in front.
-    places.view(-1).copy_(place.new_zeros(count + 1).scatter_(0, owners + 1, place)[1:])
+    count, size = places.numel(), owners.shape[0]
+    offsets, padded = (torch.nn.functional.pad(ends, (1, 0)) for ends in (bins, padded_bins))
+    lines = spans(padded[:-1], trusted(offsets, count), count).clamp_(0, size - 1)
+    assignments = indices.long().clamp(0, count - 1)
+    places.view(-1).scatter_(0, assignments, lines)
+    owners.fill_(-1).scatter_(0, lines, assignments)

@@ -35,17 +35,18 @@ def arithmetic_oracle(x, offsets, shift, scale):
 
 
 def lookups(b):
-    """Two groups, in each of which slot i is hit `lengths[i]` times."""
-    slots = torch.repeat_interleave(torch.tensor(b.lengths, dtype=torch.int64))
-    orders = [torch.randperm(b.total, generator=b.generator) for _ in range(2)]
-    data = torch.stack([b.values()[order] for order in orders])
+    """Two groups, in each of which slot i is hit `lengths[i]` times, and one more twice."""
+    lengths = [*b.lengths, 2]
+    slots = torch.repeat_interleave(torch.tensor(lengths))
+    orders = [torch.randperm(len(slots), generator=b.generator) for _ in range(2)]
+    data = torch.stack([b.values(lengths=lengths)[order] for order in orders])
     return data, b.integers(torch.stack([slots[order] for order in orders]))
 
 
 def scattering(prepare):
     def inputs(b):
         data, indices = lookups(b)
-        return prepare(data), indices, torch.zeros(b.size, dtype=torch.int64)
+        return prepare(data), indices, torch.zeros(b.size + 1, dtype=torch.int64)
 
     return inputs
 
@@ -95,7 +96,7 @@ CASES = [
     Case("arithmetic", with_entries, arithmetic, arithmetic_oracle),
     Case(
         "grouped_gather",
-        lambda b: (b.tensor(2, b.size, *b.dims), lookups(b)[1]),
+        lambda b: (b.tensor(2, b.size + 1, *b.dims), lookups(b)[1]),
         lambda params, indices, kernel: ops.grouped_gather(params, indices, kernel),
         lambda params, indices: torch.stack([p[i] for p, i in zip(params, indices, strict=True)]),
     ),
