@@ -103,11 +103,20 @@ def _invert_kernel(
     lookups = tl.program_id(0).to(tl.int64) * LOOKUPS + tl.arange(0, LOOKUPS)
     index = tl.load(indices + lookups, lookups < count, other=-1)
     valid = (index >= 0) & (index < table_size)
-    slots = offsets + lookups // group_size * table_size + index
+    slots = lookups // group_size * table_size + index
     if order is None:
-        tl.store(ranks + lookups, tl.atomic_add(slots + 1, 1, valid, sem="relaxed"), valid)
+        # Atomics on one address take turns. A slot that two neighbours share is likely a popular
+        # one, so its lookups are counted here and added at once.
+        repeats = valid & (index == tl.load(indices + lookups + 1, lookups + 1 < count, other=-1))
+        hot = tl.max(tl.where(repeats, slots, -1))
+        is_hot = (valid & (slots == hot)).to(tl.int32)
+        rank = tl.atomic_add(offsets + slots + 1, 1, valid & (is_hot == 0), sem="relaxed")
+        before = tl.atomic_add(offsets + hot + 1, tl.sum(is_hot), hot >= 0, sem="relaxed")
+        rank = tl.where(is_hot == 0, rank, before + tl.cumsum(is_hot) - 1)
+        tl.store(ranks + lookups, rank, valid)
     else:
-        tl.store(order + tl.load(slots, valid) + tl.load(ranks + lookups, valid), lookups, valid)
+        places = tl.load(offsets + slots, valid) + tl.load(ranks + lookups, valid)
+        tl.store(order + places, lookups, valid)
 
 
 def _invert(indices: Tensor, table_size: int, repeatable: bool) -> tuple[Tensor, Tensor]:

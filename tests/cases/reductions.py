@@ -20,7 +20,7 @@ def reduced(x, offsets, reduce):
 
 def with_entries(b):
     shift, scale = b.tensor(b.size, *b.dims), b.tensor(b.size, *[1] * len(b.dims))
-    return b.values(), b.offsets(), shift, scale.abs() + 1
+    return b.values(), b.offsets(), shift, scale.abs_().add_(1)
 
 
 def arithmetic(x, offsets, shift, scale, kernel):
