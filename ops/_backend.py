@@ -68,7 +68,7 @@ def use_kernel(kernel: Kernel) -> Iterator[None]:
     """Make `Kernel.AUTO` prefer `kernel` in this thread. Ops that it cannot run use the default."""
     name = kernel_name(kernel)
     previous = _preference.request
-    _preference.request = _DEFAULT if name == "auto" else _PREFER + name
+    _preference.request = _DEFAULT if kernel == "auto" else _PREFER + name
     try:
         yield
     finally:

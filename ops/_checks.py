@@ -54,7 +54,7 @@ def check_floating(name: str, tensor: Tensor) -> None:
 def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
     """Check `tensor`'s shape. A string names an axis of any size; a last `...` allows more axes."""
     shape = tensor.shape
-    open_ended = bool(expected) and isinstance(expected[-1], str) and expected[-1] == "..."
+    open_ended = len(expected) > 0 and isinstance(expected[-1], str) and expected[-1] == "..."
     axes = expected[:-1] if open_ended else expected
     fits = len(shape) >= len(axes) if open_ended else len(shape) == len(axes)
     for size, wanted in zip(shape, axes, strict=False):

@@ -218,8 +218,8 @@ def _check_unpack(x: Tensor, cu_seqlens: Tensor, shape: list[int] | None, side: 
     if shape is None:
         return None
     dims = list(x.shape[1:])
-    if len(shape) < 2 or checks.known(shape[0] != batch) or shape[2:] != dims:
-        raise ValueError(f"desired_shape must be {[batch, 'length', *dims]}, got {shape}")
+    if len(shape) < 2 or checks.known(shape[0] != batch) or list(shape[2:]) != dims:
+        raise ValueError(f"desired_shape must be {[batch, 'length', *dims]}, got {list(shape)}")
     checks.check_count("desired_shape[1]", shape[1])
     return shape[1]
 

@@ -20,6 +20,7 @@ _PLAIN: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "number": (int, float, bool),
     "str": (str,),
+    "List[int]": (torch.Size,),
 }
 
 

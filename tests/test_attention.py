@@ -37,6 +37,16 @@ def test_either_bias_alone_and_far_past_the_table(kernel, tables, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_bursts_of_events_whose_tiles_lie_in_one_bucket(dtype, monkeypatch):
+    def bursts(batch, count):
+        return 1_500_000_000 + torch.arange(count) // 100 * 90_000 + torch.arange(count)
+
+    monkeypatch.setattr("cases.attention.times", bursts)
+    case = attention_case("bursts", BIAS[1:], heads=1, causal=False)
+    check(case, Kernel.TRITON, Batch([200], (8,), dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_bias_gradients_in_deterministic_mode(dtype, deterministic):
     check(attention_case("bias", BIAS), Kernel.TRITON, Batch([70, 3], (8,), dtype))
 
@@ -50,23 +60,25 @@ def test_every_tiling(size, dtype, extras):
 
 
 @both_kernels
-def test_time_buckets_are_exact_at_their_edges(kernel):
-    edges = (torch.arange(1, 129, dtype=torch.float64) * 0.301).exp().ceil().long()[:100]
-    gaps = torch.cat([edges - 1, edges, torch.tensor([0, 2**62])])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_time_buckets_are_exact_at_their_edges(kernel, dtype):
+    edges = (torch.arange(1, 131, dtype=torch.float64) * 0.301).exp().ceil().long()
+    margins = (edges >> 22).where(edges > 2**24, 0)  # The documented limit for larger gaps
+    gaps = torch.cat([edges - 1 - margins, edges + margins, torch.tensor([0, 2**62])])
     buckets = (gaps.double().clamp(min=1).log() / 0.301).floor().clamp(max=128)
-    count = len(gaps) if DEVICE == "cuda" else 12
-    gaps, buckets = gaps[-len(gaps) :: len(gaps) // count], buckets[:: len(gaps) // count]
-    q = torch.zeros(len(gaps), 1, 1, device=DEVICE)
+    q = torch.zeros(len(gaps), 1, 1, device=DEVICE, dtype=dtype)
+    now = torch.full_like(gaps, 1_700_000_001, device=DEVICE)
     out = ops.hstu_attention(
-        *(q, q, q + 1, torch.arange(len(gaps) + 1, device=DEVICE)),
+        *(q, q, q + 1, torch.tensor([0, len(gaps)], device=DEVICE)),
+        num_targets=torch.tensor([len(gaps)], device=DEVICE),  # Each item sees only itself.
         alpha=1.0,
         scale=1.0,
         time_bias=torch.arange(129.0, device=DEVICE),
-        timestamps=torch.zeros_like(gaps, device=DEVICE),
-        query_times=gaps.to(DEVICE),
+        timestamps=now,
+        query_times=now + gaps.to(DEVICE),
         kernel=kernel,
     )
-    assert_matches(out.flatten(), torch.nn.functional.silu(buckets), torch.float32)
+    assert_matches(out.flatten(), torch.nn.functional.silu(buckets), dtype)
 
 
 @both_kernels

@@ -8,6 +8,8 @@ from torch import Tensor
 
 def as_matrix(values: Tensor, leading: int = 1) -> Tensor:
     """`values` as `[items, width]`, where the first `leading` axes count items."""
+    if values.ndim == 2 and leading == 1:
+        return values
     return values.reshape(math.prod(values.shape[:leading]), math.prod(values.shape[leading:]))
 
 

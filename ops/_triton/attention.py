@@ -20,17 +20,16 @@ class _Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    held: tuple[int, ...] = ()  # Which operands stay in registers, counting from q
 
 
 # By pass, head size and bias. Triton waits for each product before it goes on, so these are small
 # enough for several programs to share a multiprocessor and fill each other's waits.
 _HOPPER = {
-    ("out", 64, False): _Tiles(64, 64, 4, 3, (0,)),
+    ("out", 64, False): _Tiles(64, 64, 4, 3),
     ("dq", 64, False): _Tiles(64, 32, 4, 3),
     ("dkv", 64, False): _Tiles(32, 64, 4, 3),
     ("out", 128, False): _Tiles(128, 32, 4, 3),
-    ("dq", 128, False): _Tiles(64, 64, 4, 3, (0, 4)),
+    ("dq", 128, False): _Tiles(64, 64, 4, 2),
     ("dkv", 128, False): _Tiles(32, 64, 4, 3),
     ("out", 64, True): _Tiles(64, 32, 4, 3),
     ("dq", 64, True): _Tiles(64, 32, 4, 3),
@@ -48,7 +47,11 @@ def _tiles(task: str, like: Tensor, width: int, biased: bool) -> _Tiles:
     if not is_hopper(like):
         return _Tiles(64, 64, 4, 2) if width <= 64 else _Tiles(32, 32, 4, 2 if width <= 128 else 1)
     if width > 128:
-        return _Tiles(32, 64, 8, 2) if task == "dkv" else _Tiles(64, 32, 4, 2)
+        return (
+            _Tiles(64, 64, 8, 2)
+            if task == "dkv"
+            else (_Tiles(64, 32, 4, 3) if biased else _Tiles(128, 32, 8, 3))
+        )
     return _HOPPER[task, max(width, 64), biased]
 
 
@@ -68,7 +71,7 @@ class _Problem:
         self.biased = spec.position_bias is not None or spec.time_bias is not None
         fast = q.dtype != torch.float32 and not interpreting()
         self.rows = [None if x is None else x.contiguous() for x in spec[:3]]
-        self.tables = bias.prepare(spec, self.reach, q, k, fast)
+        self.tables = bias.prepare(spec, self.reach, q, k)
         masks = (spec.max_attn_len, spec.contextual_len)
         self.scalars = (self.batch, k.shape[0], queries, *masks, self.reach, spec.alpha, spec.scale)
         self.widths = {size: max(power_of_two(size), 16) for size in (dqk, dv)}
@@ -80,7 +83,7 @@ class _Problem:
             "WIDE_V": self.widths[dv],
             "CAUSAL": spec.causal,
             "PLAIN": spec.causal and spec.num_targets is None and not any(masks),
-            "FAST": int(fast),
+            "FAST": fast,
             "PRECISION": dot_precision(q.dtype),
         }
 
@@ -91,10 +94,7 @@ class _Problem:
         tensors = (self.q, self.k, self.v, *tensors)
         heights = (down, across, across, down, *(across if task == "dkv" else down,) * 2)
         operands, tma = descriptors(
-            *(
-                (x, heights[place], self.widths[x.shape[2]], place in tiles.held)
-                for place, x in enumerate(tensors)
-            ),
+            *((x, heights[place], self.widths[x.shape[2]]) for place, x in enumerate(tensors)),
             wanted=self.q.dtype != torch.float32,
         )
         strides = [stride for x in tensors for stride in x.stride()[:2]]

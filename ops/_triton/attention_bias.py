@@ -4,15 +4,14 @@ Position bias depends on `j - i` alone, so every tile of it is a window of one *
 lines, each the table moved on by one place. A kernel loads that window as it loads keys, and adds
 the logits' gradient to the same window of a strip of sums, whose diagonals are folded afterwards.
 
-Time bias is looked up pair by pair. With 16-bit inputs (`FAST`), a time is the sum of two float32s
-and the logarithm is the GPU's approximate one, so a gap within a millionth of a bucket's edge may
-fall on either side. With float32 inputs the buckets are exact.
+Time bias is looked up pair by pair, without a logarithm. A time is the sum of two float32s. The top
+bits of a gap's float32 name a *cell*, a quarter of a doubling, in which at most one bucket ends, and
+the cell's entry says where. Buckets are exact for gaps up to 2**24; beyond, their edges are placed
+to one part in 2**22. Far from the diagonal most tiles lie in one bucket, which their extreme times show.
 
 All tables here hold half the bias, as SiLU is computed from half the logit.
 """
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +23,16 @@ from .._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
 from .launch import Launcher, cdiv
 from .tiles import describe
 
-_LAST_BUCKET = tl.constexpr(TIME_BUCKETS - 1)
-_PER_DOUBLING = tl.constexpr(math.log(2) / BUCKET_WIDTH)
-_LEVELS = tl.constexpr(160)  # More buckets than any 64-bit gap reaches, so lookups need no clamp
+_BUCKETS = tl.constexpr(TIME_BUCKETS)
+_BUCKET_WIDTH = tl.constexpr(BUCKET_WIDTH)
+_CELLS = tl.constexpr(2048)
+_CELL_BITS = tl.constexpr(21)  # The bits of a float32 below its cell
+_CELL_SIZE = tl.constexpr(2**_CELL_BITS.value)
+_RUN = tl.constexpr(32)  # Items whose earliest and latest time are kept together
+_GROUP = tl.constexpr(4)  # Buckets whose gradients are summed together
+_LEVELS = tl.constexpr(TIME_BUCKETS + _GROUP.value - 1)
 _TILE = tl.constexpr(64)  # No side of a biased tile is longer.
 _LINES = tl.constexpr(_TILE.value + 8)
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a float32's whole part in the low bits.
-_LEVEL_ASM = tl.constexpr(f"fma.rm.f32 $0, $1, {_PER_DOUBLING.value}, {_ROUNDER};")
-_ROUNDER_BITS = tl.constexpr(0x4B400000)
 _BLOCK = 1024
 _SUMS_BYTES = 2**23  # Copies of the sums spread the atomic additions, and should stay in the cache.
 _MOST_COPIES = 16
@@ -50,11 +51,38 @@ def _strip_width(reach: int) -> int:
     return ((reach + _TILE.value) // 4 + 1) * 8 + 5 * _TILE.value
 
 
+@triton.jit
+def _cell_entries() -> tl.tensor:
+    """For each cell, what to add to a gap's bits so that the top ones become its bucket."""
+    bits = tl.arange(0, _CELLS) << _CELL_BITS
+    size = bits & 0x7FFFFFFF
+    least = tl.minimum(tl.maximum(size, 0x3F800000), 0x5F800000)  # From 1 to 2**64
+    width = tl.full([], _BUCKET_WIDTH, tl.float64)
+    log = tl.log(least.to(tl.float32, bitcast=True).to(tl.float64))
+    bucket = tl.minimum(tl.floor(log / width), _BUCKETS - 1)
+    edge = tl.ceil(tl.exp((bucket + 1) * width)).to(tl.float32).to(tl.int32, bitcast=True)
+    carry = tl.where(bucket < _BUCKETS - 1, tl.maximum(size - edge + _CELL_SIZE, 0), 0)
+    return (bucket.to(tl.int32) << _CELL_BITS) + carry - bits
+
+
+@triton.jit
+def _time_at(
+    index: tl.tensor,
+    timestamps: tl.tensor,
+    query_times: tl.tensor,
+    keys: tl.tensor,
+    queries: tl.tensor,
+) -> tl.tensor:
+    index = tl.minimum(index, keys + queries - 1)
+    time = tl.load(timestamps + index, index < keys, other=0).to(tl.int64)
+    return time + tl.load(query_times + (index - keys), index >= keys, other=0).to(tl.int64)
+
+
 @Launcher
 def _prepare_kernel(
     levels: tl.tensor,
     strips: tl.tensor,
-    pairs: tl.tensor,
+    times: tl.tensor,
     position_bias: tl.tensor,
     time_bias: tl.tensor,
     timestamps: tl.tensor,
@@ -75,61 +103,100 @@ def _prepare_kernel(
         entry = tl.load(position_bias + reach + tl.minimum(tl.maximum(distance, -reach), reach))
         tl.store(strips + index, 0.5 * entry.to(tl.float32), index < strip_size)
     if time_bias is not None:
-        entry = tl.load(time_bias + tl.minimum(index, _LAST_BUCKET), index < _LEVELS)
-        tl.store(levels + index, 0.5 * entry.to(tl.float32), index < _LEVELS)
-    if pairs is not None:
-        is_key, live = index < keys, index < keys + queries
-        time = tl.load(timestamps + index, is_key, other=0).to(tl.int64)
-        time += tl.load(query_times + (index - keys), live & (is_key == 0), other=0).to(tl.int64)
+        if tl.program_id(0) == 0:
+            tl.store(levels + tl.arange(0, _CELLS), _cell_entries())
+            entry = 0.5 * tl.load(time_bias + index, index < _BUCKETS).to(tl.float32)
+            tl.store(levels + _CELLS + index, entry.to(tl.int32, bitcast=True), index < _BUCKETS)
+        time = _time_at(index, timestamps, query_times, keys, queries)
+        earliest, latest = time, time
+        for ahead in range(1, _RUN):
+            later = _time_at(index + ahead, timestamps, query_times, keys, queries)
+            earliest, latest = tl.minimum(earliest, later), tl.maximum(latest, later)
         high = time.to(tl.float32)
-        tl.store(pairs + 2 * index, high, live)
-        tl.store(pairs + 2 * index + 1, (time - high.to(tl.int64)).to(tl.float32), live)
+        low = (time - high.to(tl.int64)).to(tl.float32).to(tl.int32, bitcast=True)
+        both = high.to(tl.uint32, bitcast=True).to(tl.int64) | (low.to(tl.int64) << 32)
+        live = index < keys + queries
+        tl.store(times + index, both, live)
+        tl.store(times + (keys + queries) + 2 * index, earliest, live)
+        tl.store(times + (keys + queries) + 2 * index + 1, latest, live)
 
 
 @triton.jit
-def load_times(
-    times: tl.tensor, index: tl.tensor, count: tl.tensor, FAST: tl.constexpr
-) -> tl.tensor:
-    """Times as a pair whose sum they are. An index past `count` repeats the last."""
-    index = tl.minimum(index, count - 1)
-    if FAST:
-        both = tl.load(times + index)
-        return both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(
-            tl.float32, bitcast=True
-        )
-    else:
-        return tl.load(times + index).to(tl.int64), 0
+def load_times(clock: tl.tensor, first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """`SIZE` times of a row from `first` on. Past the row, its last time repeats.
+
+    A `clock` is `(times, keys + queries, the row's first time, its number of times)`.
+    """
+    times, _, start, count = clock
+    return tl.load(times + start + tl.minimum(first + tl.arange(0, SIZE), count - 1))
 
 
 @triton.jit
-def time_buckets(
-    first: tl.tensor, second: tl.tensor, edges: tl.tensor, FAST: tl.constexpr
-) -> tl.tensor:
-    """The bucket of each gap between two `load_times`. `edges[b]` is the least beyond bucket b."""
-    if FAST:
-        size = tl.maximum(tl.abs((first[0] - second[0]) + (first[1] - second[1])), 1.0)
-        log = tl.inline_asm_elementwise(
-            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [size], tl.float32, True, 1
-        )
-        return tl.inline_asm_elementwise(_LEVEL_ASM, "=r,f", [log], tl.int32, True, 1)
-    else:
-        # float32 cannot place a gap near an edge, so aim a little low and compare exactly.
-        gaps = tl.abs(first[0] - second[0])
-        level = tl.log2(tl.maximum(gaps.to(tl.float32), 1.0)) * _PER_DOUBLING - 0.01
-        low = tl.minimum(level.to(tl.int32), _LAST_BUCKET - 1)
-        return low + (gaps >= tl.load(edges + low)).to(tl.int32) + _ROUNDER_BITS
+def time_span(
+    clock: tl.tensor, first: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Bounds on the `load_times` of these arguments."""
+    times, total, start, count = clock
+    extremes = times + total + 2 * (start + tl.maximum(tl.minimum(first, count - 1), 0))
+    earliest, latest = tl.load(extremes, count > 0), tl.load(extremes + 1, count > 0)
+    if SIZE > _RUN:
+        more = time_span(clock, first + _RUN, SIZE - _RUN)
+        earliest, latest = tl.minimum(earliest, more[0]), tl.maximum(latest, more[1])
+    return earliest, latest
 
 
 @triton.jit
-def time_tile(levels: tl.tensor, buckets: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """Half the time bias of `time_buckets`, which count from `_ROUNDER_BITS`."""
-    if FAST:
+def _part(times: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    return (times >> SHIFT).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _look_up(table: tl.tensor, index: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
+    if ASM:
         # A `tl.load` would get a layout of its own, and the tile a trip through shared memory.
-        base = levels.to(tl.int64) - 4 * tl.full([], _ROUNDER_BITS, tl.int64)
-        text: tl.constexpr = "{.reg .b64 a; mad.wide.u32 a, $1, 4, $2; ld.global.nc.f32 $0, [a];}"
-        return tl.inline_asm_elementwise(text, "=f,r,l", [buckets, base], tl.float32, True, 1)
+        base = table.to(tl.int64)
+        text: tl.constexpr = "{.reg .b64 a; mad.wide.s32 a, $1, 4, $2; ld.global.nc.b32 $0, [a];}"
+        return tl.inline_asm_elementwise(text, "=r,r,l", [index, base], tl.int32, True, 1)
     else:
-        return tl.load(levels + (buckets - _ROUNDER_BITS))
+        return tl.load(table + index)
+
+
+@triton.jit
+def _buckets(levels: tl.tensor, gaps: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
+    bits = gaps.to(tl.int32, bitcast=True)
+    cells = (gaps.to(tl.uint32, bitcast=True) >> _CELL_BITS).to(tl.int32)
+    return (_look_up(levels, cells, ASM) + bits) >> _CELL_BITS
+
+
+@triton.jit
+def sole_bucket(levels: tl.tensor, asked: tl.tensor, made: tl.tensor) -> tl.tensor:
+    """The bucket of all gaps between two `time_span`s, or -1 if they may differ."""
+    least, most = asked[0] - made[1], asked[1] - made[0]
+    bucket = _buckets(levels, most.to(tl.float32), False)
+    same = _buckets(levels, least.to(tl.float32), False) == bucket
+    return tl.where(same & ((least >= 0) | (most <= 0)), bucket, -1)
+
+
+@triton.jit
+def add_time_bias(
+    half: tl.tensor,
+    levels: tl.tensor,
+    sole: tl.tensor,
+    lines: tl.tensor,
+    clock: tl.tensor,
+    first: tl.tensor,
+    ASM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add half the bias between the times `lines` and `clock`'s from `first`; give the buckets."""
+    if sole >= 0:
+        half += tl.load(levels + _CELLS + sole).to(tl.float32, bitcast=True)
+        buckets = tl.zeros(half.shape, tl.int32)  # Not read: `sole` says it all.
+    else:
+        down, across = lines[:, None], load_times(clock, first, half.shape[1])[None, :]
+        gaps = (_part(down, 0) - _part(across, 0)) + (_part(down, 32) - _part(across, 32))
+        buckets = _buckets(levels, gaps, ASM)
+        half += _look_up(levels + _CELLS, buckets, ASM).to(tl.float32, bitcast=True)
+    return half, buckets
 
 
 @triton.jit
@@ -184,74 +251,59 @@ def add_position_gradient(
 
 
 @triton.jit
+def _sum_of(tile: tl.tensor, buckets: tl.tensor, bucket: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(buckets == bucket, tile, 0.0), 1)
+
+
+@triton.jit
 def add_time_gradient(
-    sums: tl.tensor, copy: tl.tensor, tile: tl.tensor, buckets: tl.tensor, unit: tl.tensor
+    sums: tl.tensor,
+    copy: tl.tensor,
+    tile: tl.tensor,
+    sole: tl.tensor,
+    buckets: tl.tensor,
+    unit: tl.tensor,
 ) -> None:
     """Add each line of the tile, bucket by bucket, to `sums[copy, bucket, line]`."""
     places = sums + copy * (_LEVELS * _TILE) + tl.arange(0, tile.shape[0])
-    low, high = tl.min(buckets), tl.max(buckets)
     # Triton would not pipeline the caller's loop if this one stood directly inside it.
-    if low == high:
-        _add(places + (low - _ROUNDER_BITS) * _TILE, tl.sum(tile, 1), unit)
+    if sole >= 0:
+        _add(places + sole * _TILE, tl.sum(tile, 1), unit)
     else:
-        for bucket in range(low, high + 1):
-            lines = tl.sum(tl.where(buckets == bucket, tile, 0.0), 1)
-            _add(places + (bucket - _ROUNDER_BITS) * _TILE, lines, unit)
-
-
-@functools.cache
-def _bucket_edges(device: torch.device) -> Tensor:
-    edges = [math.ceil(math.exp(BUCKET_WIDTH * bucket)) for bucket in range(1, TIME_BUCKETS)]
-    # A blocking copy would sync.
-    return torch.tensor(edges, device="cpu").to(device, non_blocking=True)
+        group = places[:, None] + tl.arange(0, _GROUP)[None, :] * _TILE
+        for first in range(tl.min(buckets), tl.max(buckets) + 1, _GROUP):
+            even = tl.join(_sum_of(tile, buckets, first), _sum_of(tile, buckets, first + 2))
+            odd = tl.join(_sum_of(tile, buckets, first + 1), _sum_of(tile, buckets, first + 3))
+            _add(group + first * _TILE, tl.join(even, odd).reshape(group.shape), unit)
 
 
 class Tables(NamedTuple):
     """The bias in the forms that kernels read."""
 
-    strips: Tensor | None = None
-    levels: Tensor | None = None
-    key_times: Tensor | None = None
-    query_times: Tensor | None = None
-    edges: Tensor | None = None
+    strips: Tensor | None = None  # The strip, then its mirror image
+    levels: Tensor | None = None  # The cells' entries, then the bits of the time table
+    times: Tensor | None = None  # The keys' times, the queries', then each run's extremes
 
 
-def prepare(spec: Spec, reach: int, q: Tensor, k: Tensor, fast: bool) -> Tables:
-    if spec.position_bias is None and spec.time_bias is None:
+def prepare(spec: Spec, reach: int, q: Tensor, k: Tensor) -> Tables:
+    position, time, *clocks = (x if x is None else x.contiguous() for x in spec[3:7])
+    if position is None and time is None:
         return Tables()
-    position, time, key_times, query_times = (x if x is None else x.contiguous() for x in spec[3:7])
     keys, queries = k.shape[0], q.shape[0]
-    levels = q.new_empty(_LEVELS.value, dtype=torch.float32)
-    strips = pairs = None
+    levels = q.new_empty(_CELLS.value + TIME_BUCKETS, dtype=torch.int32)
+    strips = times = None
     if position is not None:
         dtype = torch.float32 if q.dtype == torch.float32 else torch.float16
         strips = q.new_empty((2 * _LINES.value, _strip_width(reach)), dtype=dtype)
-    if time is not None and fast:
-        pairs = q.new_empty((keys + queries, 2), dtype=torch.float32)
+    if time is not None:
+        times = q.new_empty(3 * (keys + queries), dtype=torch.int64)
     size = 0 if strips is None else strips.numel()
     _prepare_kernel(
-        cdiv(max(size, 1 if pairs is None else keys + queries), _BLOCK),
-        *(
-            levels,
-            strips,
-            pairs,
-            position,
-            time,
-            key_times,
-            query_times,
-            reach,
-            keys,
-            queries,
-            size,
-        ),
+        cdiv(max(size, 0 if times is None else keys + queries), _BLOCK),
+        *(levels, strips, times, position, time, *clocks, reach, keys, queries, size),
         BLOCK=_BLOCK,
     )
-    if time is None:
-        return Tables(strips)
-    if pairs is None:
-        return Tables(strips, levels, key_times, query_times, _bucket_edges(q.device))
-    # Queries' times follow the keys' in one tensor: a view of its own would not always be aligned.
-    return Tables(strips, levels, pairs.view(torch.int64), pairs.view(torch.int64))
+    return Tables(strips, None if time is None else levels, times)
 
 
 class Sums:

@@ -10,11 +10,12 @@ import triton.language as tl
 
 from .attention_bias import (
     add_position_gradient,
+    add_time_bias,
     add_time_gradient,
     load_times,
     position_tile,
-    time_buckets,
-    time_tile,
+    sole_bucket,
+    time_span,
 )
 from .attention_mask import describe_row, keys_of, needs_mask, queries_of, tile_at, visible
 from .launch import Launcher
@@ -37,6 +38,23 @@ def _silu(half: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         twice_sigmoid = 2.0 / (1.0 + tl.exp(tl.minimum(-2.0 * half, 80.0)))
         tanh, value = twice_sigmoid - 1.0, half * twice_sigmoid
     return value, value - value * tanh + tanh
+
+
+@triton.jit
+def _pinned(tile: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """`tile`, which the compiler must finish at this point and no other."""
+    if FAST:
+        tile = tl.inline_asm_elementwise("", "=f,0", [tile], tl.float32, False, 1)
+    return tile
+
+
+@triton.jit
+def _opaque(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """`x`, after a barrier. ptxas flattens a branch without one, and so would mask every tile."""
+    if FAST:
+        text: tl.constexpr = "{.reg .pred p; bar.red.or.pred p, 0, 1; selp.b32 $0, $1, 0, p;}"
+        x = tl.inline_asm_elementwise(text, "=r,r", [x], tl.int32, False, 1)
+    return x
 
 
 @triton.jit
@@ -64,9 +82,7 @@ def query_kernel(
     num_targets: tl.tensor,
     strips: tl.tensor,
     levels: tl.tensor,
-    key_times: tl.tensor,
-    query_times: tl.tensor,
-    edges: tl.tensor,
+    times: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -124,9 +140,12 @@ def query_kernel(
     corner = length - asked + first
     row = describe_row(index, length, num_targets, window, context)
     walk = keys_of(corner, tl.minimum(corner + QUERIES, length), row, KEYS, CAUSAL, PLAIN)
-    lines = tl.arange(0, QUERIES)[:, None]
     if levels is not None:
-        asked_at = load_times(query_times + query_start + keys * FAST, first + lines, asked, FAST)
+        key_clock = (times, keys + queries, start, length)
+        query_clock = (times, keys + queries, keys + query_start, asked)
+        asked_at = load_times(query_clock, first, QUERIES)
+        asked_span = time_span(query_clock, first, QUERIES)
+        earliest, latest = time_span(key_clock, tile_at(0, walk, KEYS, PLAIN), KEYS)
     here = (query_start, asked, first, head, 0)
     q_tile = load_tile((q, q_item, q_head), *here, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
     if grad is not None:
@@ -135,33 +154,37 @@ def query_kernel(
     result = tl.zeros([QUERIES, WIDE_V if grad is None else WIDE_QK], tl.float32)
     for step in range(walk[0]):
         key = tile_at(step, walk, KEYS, PLAIN)
-        j = key + tl.arange(0, KEYS)[None, :]
         there = (start, length, key, head, 0)
         k_tile = load_tile((k, k_item, k_head), *there, KEYS, WIDE_QK, DQK, ALIGN, TMA)
         v_tile = load_tile((v, v_item, v_head), *there, KEYS, WIDE_V, DV, ALIGN, TMA)
+        if levels is not None:
+            sole = sole_bucket(levels, asked_span, (earliest, latest))
+            earliest, latest = time_span(key_clock, tile_at(step + 1, walk, KEYS, PLAIN), KEYS)
         half = tl.dot(q_tile, k_tile.T, input_precision=PRECISION) * (0.5 * alpha)
         if strips is not None:
             half += position_tile(strips, key - corner, reach, 0, QUERIES, KEYS, TMA)
         if levels is not None:
-            buckets = time_buckets(
-                asked_at, load_times(key_times + start, j, length, FAST), edges, FAST
-            )
-            half += time_tile(levels, buckets, FAST)
+            half, buckets = add_time_bias(half, levels, sole, asked_at, key_clock, key, FAST)
         if grad is not None:
             pull = tl.dot(upstream, v_tile.T, input_precision=PRECISION)
         weights, slope = _silu(half, FAST)
         if grad is not None:
             weights = pull + pull * slope
         if needs_mask(corner, key, row, QUERIES, KEYS, CAUSAL, PLAIN):
-            weights = tl.where(visible(corner + lines, j, row, CAUSAL, PLAIN), weights, 0.0)
+            i = _opaque(corner, FAST) + tl.arange(0, QUERIES)[:, None]
+            j = key + tl.arange(0, KEYS)[None, :]
+            weights = tl.where(visible(i, j, row, CAUSAL, PLAIN), weights, 0.0)
         other = v_tile if grad is None else k_tile
         result = tl.dot(weights.to(other.dtype), other, result, input_precision=PRECISION)
+        if strips is not None or levels is not None:
+            # With this product left in flight around the bias, ptxas would serialise them all.
+            result = _pinned(result, FAST)
         if position_sums is not None:
             add_position_gradient(
                 position_sums, copy, weights, key - corner, reach, unit, TMA and FAST
             )
         if time_sums is not None:
-            add_time_gradient(time_sums, copy, weights, buckets, unit)
+            add_time_gradient(time_sums, copy, weights, sole, buckets, unit)
     result *= scale if grad is None else 0.5 * alpha * scale
     store_tile((out, out_item, out_head), *here, result, DV if grad is None else DQK, ALIGN, TMA)
 
@@ -173,9 +196,7 @@ def key_kernel(
     num_targets: tl.tensor,
     strips: tl.tensor,
     levels: tl.tensor,
-    key_times: tl.tensor,
-    query_times: tl.tensor,
-    edges: tl.tensor,
+    times: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -226,9 +247,13 @@ def key_kernel(
     skipped = length - asked
     row = describe_row(index, length, num_targets, window, context)
     walk = queries_of(key, tl.minimum(key + KEYS, length), skipped, row, QUERIES, CAUSAL, PLAIN)
-    j = key + tl.arange(0, KEYS)[:, None]
     if levels is not None:
-        made_at = load_times(key_times + start, j, length, FAST)
+        key_clock = (times, keys + queries, start, length)
+        query_clock = (times, keys + queries, keys + query_start, asked)
+        made_at, made_span = load_times(key_clock, key, KEYS), time_span(key_clock, key, KEYS)
+        earliest, latest = time_span(
+            query_clock, tile_at(0, walk, QUERIES, PLAIN) - skipped, QUERIES
+        )
     here = (start, length, key, head, 0)
     k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, TMA)
     v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, TMA)
@@ -236,23 +261,31 @@ def key_kernel(
     dv_tile = tl.zeros([KEYS, WIDE_V], tl.float32)
     for step in range(walk[0]):
         corner = tile_at(step, walk, QUERIES, PLAIN)
-        i = corner + tl.arange(0, QUERIES)[None, :]
         there = (query_start, asked, corner - skipped, head, 0)
         q_tile = load_tile((q, q_item, q_head), *there, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
         upstream = load_tile((grad, grad_item, grad_head), *there, QUERIES, WIDE_V, DV, ALIGN, TMA)
+        if levels is not None:
+            sole = sole_bucket(levels, (earliest, latest), made_span)
+            following = tile_at(step + 1, walk, QUERIES, PLAIN) - skipped
+            earliest, latest = time_span(query_clock, following, QUERIES)
         half = tl.dot(k_tile, q_tile.T, input_precision=PRECISION) * (0.5 * alpha)
         if strips is not None:
             half += position_tile(strips, corner - key, reach, 1, KEYS, QUERIES, TMA)
         if levels is not None:
-            asked_at = load_times(query_times + query_start + keys * FAST, i - skipped, asked, FAST)
-            half += time_tile(levels, time_buckets(asked_at, made_at, edges, FAST), FAST)
+            half = add_time_bias(half, levels, sole, made_at, query_clock, corner - skipped, FAST)[
+                0
+            ]
         pull = tl.dot(v_tile, upstream.T, input_precision=PRECISION)
         weights, slope = _silu(half, FAST)
         pull += pull * slope
         if needs_mask(corner, key, row, QUERIES, KEYS, CAUSAL, PLAIN):
+            i = _opaque(corner, FAST) + tl.arange(0, QUERIES)[None, :]
+            j = key + tl.arange(0, KEYS)[:, None]
             seen = visible(i, j, row, CAUSAL, PLAIN)
             weights, pull = tl.where(seen, weights, 0.0), tl.where(seen, pull, 0.0)
         dv_tile = tl.dot(weights.to(q_tile.dtype), upstream, dv_tile, input_precision=PRECISION)
         dk_tile = tl.dot(pull.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
+        if strips is not None or levels is not None:
+            dk_tile, dv_tile = _pinned(dk_tile, FAST), _pinned(dv_tile, FAST)
     store_tile((dk, dk_item, dk_head), *here, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, TMA)
     store_tile((dv, dv_item, dv_head), *here, dv_tile * scale, DV, ALIGN, TMA)

@@ -19,7 +19,7 @@ from .launch import (
     is_hopper,
 )
 from .rows import find_row, find_tile, row_bounds
-from .tiles import describe, descriptors, load_tile, store_tile, suits_tma, unit_step
+from .tiles import describe, load_tile, row_descriptor, store_tile, suits_tma, unit_step
 
 
 class _Tiles(NamedTuple):
@@ -28,8 +28,6 @@ class _Tiles(NamedTuple):
     n: int
     warps: int
     stages: int
-    tma: bool = False
-    store: bool = False
 
 
 @Launcher
@@ -54,7 +52,6 @@ def _bmm_kernel(
     TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
-    STORE_TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program computes one tile of one row's product."""
@@ -96,7 +93,7 @@ def _bmm_kernel(
     if bias is not None:
         product += shift.to(tl.float32)
     count = tl.minimum(end - first, ITEMS).to(tl.int32)
-    store_tile((out, N, 0), first, count, 0, 0, first_column, product, N, 1, STORE_TMA)
+    store_tile((out, N, 0), first, count, 0, 0, first_column, product, N, 1, TMA)
 
 
 @triton.jit
@@ -133,7 +130,6 @@ def _products_kernel(
     TILE_K: tl.constexpr,
     TILE_N: tl.constexpr,
     ALIGN: tl.constexpr,
-    TMA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program reduces one chunk of one row into one tile of `left.T @ right`.
@@ -168,18 +164,15 @@ def _products_kernel(
     summed = tl.zeros([TILE_N, 16], tl.float32)
     for item in range(0, count, ITEMS):
         place = (first, count, item, 0)
-        x = load_tile((left, left_stride, 0), *place, line, ITEMS, TILE_K, K, ALIGN, TMA)
-        y = load_tile((right, right_stride, 0), *place, column, ITEMS, TILE_N, N, ALIGN, TMA)
+        x = load_tile((left, left_stride, 0), *place, line, ITEMS, TILE_K, K, ALIGN, False)
+        y = load_tile((right, right_stride, 0), *place, column, ITEMS, TILE_N, N, ALIGN, False)
         if dense is not None:
-            if ITEMS < 64:
-                pulled = tl.dot(matrix, y.T, input_precision=PRECISION).T
-            else:
-                pulled = tl.dot(y, matrix.T, input_precision=PRECISION)
+            pulled = tl.dot(matrix, y.T, input_precision=PRECISION).T
         product = tl.dot(x.T, y, product, input_precision=PRECISION)
         if sums is not None:
             summed = tl.dot(y.T, ones, summed, input_precision="ieee")
         if dense is not None:
-            store_tile((back, K, 0), *place, line, pulled, K, 1, TMA)
+            store_tile((back, K, 0), *place, line, pulled, K, 1, False)
     column_sums = tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, summed, 0.0), 1)
     owns_sums = (columns < N) & (line == 0)
     if end - start > chunk:
@@ -225,8 +218,8 @@ def _bmm_tiles(like: Tensor, k: int, n: int) -> _Tiles:
     if like.dtype == torch.float32:
         return _Tiles(64, 32, 64, 4, 3)
     if is_hopper(like) and k >= 1024 and n >= 256:
-        return _Tiles(128, 64, 256, 8, 3, True)
-    return _Tiles(128, 64, 128, 4, 3, True)
+        return _Tiles(128, 64, 256, 8, 3)
+    return _Tiles(128, 32, 128, 4, 4)
 
 
 def _product_tiles(like: Tensor, k: int, n: int) -> _Tiles:
@@ -263,20 +256,21 @@ def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tenso
     constants = _constants(tiles, dot_precision(values.dtype), k, n)
     tile_k, tile_n = constants["TILE_K"], constants["TILE_N"]
     strides = (values.stride(0), *dense.stride()[:2])
-    operands: tuple[Any, Any] = (values, dense)
-    tma = tiles.tma and suits_tma(values, dense)
+    operands: list[Any] = [out, values, dense]
+    tma = values.dtype != torch.float32 and suits_tma(*operands)
     if tma:
-        block = [1, tile_n, tile_k] if transposed else [1, tile_k, tile_n]
-        operands = (describe(values, [tiles.items, tile_k]), describe(dense, block))
-    (result,), store_tma = descriptors((out[:, None], tiles.items, tile_n), wanted=tiles.store)
+        operands = [
+            row_descriptor(out[:, None], tiles.items, tile_n),
+            describe(values, [tiles.items, tile_k]),
+            describe(dense, [1, tile_n, tile_k] if transposed else [1, tile_k, tile_n]),
+        ]
     _bmm_kernel(
         (total // tiles.items + batch) * cdiv(n, tile_n),
-        *(offsets, result, *operands, bias),
+        *(offsets, *operands, bias),
         *(batch, total, *strides, *((0, 1) if bias is None else bias.stride())),
         TRANSPOSED=transposed,
         ALIGN=alignment(*strides),
         TMA=tma,
-        STORE_TMA=store_tma,
         **constants,
     )
 
@@ -305,21 +299,11 @@ def row_products(
     slots = cdiv(total, chunk)
     parts = left.new_empty((2 * slots if total > chunk else 0, k + 1, n), dtype=torch.float32)
     strides = (left.stride(0), right.stride(0))
-    tma = tiles.tma
-    if tma:
-        (left, right, b), tma = descriptors(
-            (left[:, None], tiles.items, tile_k),
-            (right[:, None], tiles.items, tile_n),
-            ((left if back is None else back)[:, None], tiles.items, tile_k),
-            wanted=True,
-        )
-        back = None if back is None else b
     shared = (offsets, products, sums, parts)
     _products_kernel(
         (slots + batch) * per_row,
         *(*shared, left, right, dense, back, batch, total, chunk, *strides),
         ALIGN=alignment(*strides),
-        TMA=tma,
         **constants,
     )
     # This launch is never skipped, or the first long batch would have to compile it.

@@ -43,49 +43,29 @@ def describe(
     return descriptor
 
 
-def _row_descriptor(
-    tensor: Tensor, items: int, columns: int, held: bool = False
-) -> TensorDescriptor:
+def row_descriptor(tensor: Tensor, items: int, columns: int) -> TensorDescriptor:
     """A descriptor whose bounds check can be laid on any row's end.
 
     Items are addressed by three axes. The last is `_SPAN` long and indexed back from its end, so
     the hardware checks it; the second adds the row's end; and the first, whose stride wraps
     around 2**64, takes `_SPAN` items off again.
 
-    A tile that is `held` has its head axis last, which makes Triton keep it in registers.
+    The items must be the block's last axis but one. Otherwise Triton keeps a tile in registers
+    across a loop of products, and ptxas 12.8 overwrites those registers.
     """
     (_, heads, width), (stride, head_stride, _) = tensor.shape, tensor.stride()
-    span, back = _SPAN.value, 2**34 - stride
-    if held:
-        shape, strides = (
-            [span + 1, span + 1, span, heads, width],
-            [back, stride, stride, head_stride, 1],
-        )
-        return describe(tensor, [1, 1, items, 1, columns], shape, strides)
-    shape, strides = (
-        [span + 1, span + 1, heads, span, width],
-        [back, stride, head_stride, stride, 1],
-    )
+    span = _SPAN.value
+    shape = [span + 1, span + 1, heads, span, width]
+    strides = [2**34 - stride, stride, head_stride, stride, 1]
     return describe(tensor, [1, 1, 1, items, columns], shape, strides)
 
 
-def descriptors(*operands: tuple[Any, ...], wanted: bool) -> tuple[list[Any], bool]:
+def descriptors(*operands: tuple[Tensor, int, int], wanted: bool) -> tuple[list[Any], bool]:
     """Kernel arguments for each `(tensor, tile height, tile width)`, and whether they use TMA."""
     tensors = [operand[0] for operand in operands]
     if not (wanted and suits_tma(*tensors)):
         return tensors, False
-    return [_row_descriptor(*operand) for operand in operands], True
-
-
-@triton.jit
-def _coordinates(
-    descriptor: tl.tensor, start: tl.tensor, length: tl.tensor, first: tl.tensor, head: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    end, item = (start + length).to(tl.int32), _SPAN - length + first
-    if descriptor.block_shape[2] == 1:
-        return end, head, item
-    else:
-        return end, item, head
+    return [row_descriptor(*operand) for operand in operands], True
 
 
 @triton.jit
@@ -126,8 +106,8 @@ def load_tile(
 ) -> tl.tensor:
     """The `[ITEMS, COLUMNS]` tile at `(first, column)` of the row of `length` items at `start`."""
     if TMA:
-        end, second, third = _coordinates(operand[0], start, length, first, head)
-        return operand[0].load([_SPAN, end, second, third, column]).reshape(ITEMS, COLUMNS)
+        end, item = (start + length).to(tl.int32), _SPAN - length + first
+        return operand[0].load([_SPAN, end, head, item, column]).reshape(ITEMS, COLUMNS)
     else:
         places, mask = _places(
             operand, start, length, first, head, column, ITEMS, COLUMNS, WIDTH, ALIGN
@@ -150,9 +130,9 @@ def store_tile(
 ) -> None:
     """Write a tile where `load_tile` would read it."""
     if TMA:
-        end, second, third = _coordinates(operand[0], start, length, first, head)
+        end, item = (start + length).to(tl.int32), _SPAN - length + first
         block = tile.to(operand[0].dtype).reshape(1, 1, 1, tile.shape[0], tile.shape[1])
-        operand[0].store([_SPAN, end, second, third, column], block)
+        operand[0].store([_SPAN, end, head, item, column], block)
     else:
         places, mask = _places(
             operand, start, length, first, head, column, tile.shape[0], tile.shape[1], WIDTH, ALIGN
