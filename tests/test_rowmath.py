@@ -88,7 +88,7 @@ def test_softmax_of_masked_and_huge_logits(kernel):
 @pytest.mark.parametrize("name", ["mean", "max", "softmax", "grouped_scatter_max"])
 def test_rows_of_every_length_class(name):
     """Short rows side by side, longer ones in turn, and cut ones that start on and off a cut."""
-    lengths = [256, 40, 129, 0, 128, 170, *[1, 0, 2] * 10]
+    lengths = [512, 40, 257, 0, 256, 300, *[1, 0, 2] * 10]
     check(cases.BY_NAME[name], Kernel.TRITON, Batch(lengths, (128,), torch.float16, torch.int32))
 
 

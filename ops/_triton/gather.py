@@ -145,7 +145,7 @@ def _places_kernel(
 
 def _tiles(role: str) -> tuple[int, int, int]:
     """The bytes in a tile, the most bytes across it, and its warps."""
-    return {"copy": (16384, 2048, 4), "sum": (4096, 2048, 4), "dispatch": (8192, 2048, 4)}[role]
+    return {"copy": (8192, 2048, 4), "sum": (4096, 2048, 4), "dispatch": (8192, 2048, 4)}[role]
 
 
 @functools.cache

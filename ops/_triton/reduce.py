@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._offsets import sort_ids
 from .._pytorch.gather import flat_slots
-from .launch import Launcher, alignment, cdiv, power_of_two, processors
+from .launch import Launcher, alignment, cdiv, is_hopper, power_of_two, processors
 from .reduce_kernels import merge_kernel, pieces_kernel, rows_kernel
 from .tiles import unit_step
 
@@ -17,9 +17,11 @@ from .tiles import unit_step
 class _Tiles(NamedTuple):
     depth: int = 4
     warps: int = 4
-    chunks: int = 8  # For each multiprocessor
-    least: int = 4  # Tiles in a chunk
+    chunks: int = 4  # For each multiprocessor
+    least: int = 8  # Tiles in a chunk
     merge_depth: int = 16
+    merge_warps: int = 4
+    overlap: bool = False
 
 
 def _tiles(mode: str) -> _Tiles:
@@ -50,7 +52,11 @@ def _constants(
         }
 
     items = shape(tiles.depth, tiles.warps, max(min(align, 16 // element_size), 2))
-    return tiles, items | {"ALIGN": align}, shape(tiles.merge_depth, 4, min(align, 4))
+    return (
+        tiles,
+        items | {"ALIGN": align},
+        shape(tiles.merge_depth, tiles.merge_warps, min(align, 4)),
+    )
 
 
 def _run(
@@ -77,9 +83,11 @@ def _run(
     sizes = (offsets, parts, batch, items, chunk)
     arguments = (out, values, other, order, *sizes, *strides)
     programs = 2 * chunks + (cdiv(batch, lanes) if abreast else batch)
-    rows_kernel(programs * across, *arguments, 2 * chunks, short, **shape)
+    overlap = tiles.overlap and values.is_cuda and is_hopper(values)
+    rows_kernel(programs * across, *arguments, 2 * chunks, short, OVERLAP=overlap, **shape)
     # These run even with nothing to do, so that the first long row causes no compile.
-    merge_kernel(max(chunks * cdiv(width, merge["COLUMNS"]), 1), out, *sizes, **merge)
+    programs = max(chunks * cdiv(width, merge["COLUMNS"]), 1)
+    merge_kernel(programs, out, *sizes, OVERLAP=overlap, launch_pdl=overlap, **merge)
     if mode not in ("sum", "mean", "max"):
         pieces_kernel(max(2 * chunks * across, 1), *arguments, **shape)
 

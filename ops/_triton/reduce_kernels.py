@@ -18,6 +18,7 @@ multiples of `chunk`: if it starts in chunk c, its pieces are slots 2c + 1, 2c +
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .launch import Launcher, aligned
 from .rows import find_row, row_bounds
@@ -73,8 +74,12 @@ def _load(
     steps: tl.tensor,
     WIDTH: tl.constexpr,
     MODE: tl.constexpr,
+    LAST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's lines and mask, both flat, and its items in `values` and in `other`."""
+    """A tile's lines and mask, both flat, and its items in `values` and in `other`.
+
+    Items read for the `LAST` time leave the cache first.
+    """
     _, values, other, order, values_stride, other_stride = operands
     _, first, count, columns = span
     within = steps < count
@@ -83,10 +88,12 @@ def _load(
         lines = tl.load(order + lines, mask, other=0)
     mask &= columns < WIDTH
     adds: tl.constexpr = MODE == "sum" or (MODE == "mean" or MODE == "softmax_backward")
-    x = tl.load(values + lines * values_stride + columns, mask, 0.0 if adds else float("-inf"))
+    policy: tl.constexpr = "evict_first" if LAST else ""
+    absent: tl.constexpr = 0.0 if adds else float("-inf")
+    x = tl.load(values + lines * values_stride + columns, mask, absent, eviction_policy=policy)
     y = x
     if MODE == "softmax_backward":
-        y = tl.load(other + lines * other_stride + columns, mask, 0.0)
+        y = tl.load(other + lines * other_stride + columns, mask, 0.0, eviction_policy=policy)
     shape: tl.constexpr = (within.shape[0], within.shape[1], columns.shape[0])
     return lines, mask, x.reshape(shape).to(tl.float32), y.reshape(shape).to(tl.float32)
 
@@ -103,8 +110,9 @@ def _reduce(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each lane's state over `span`, which is `(row, first item, count, columns)`."""
     peak, total = _fresh(tl.arange(0, LANES)[:, None] + span[3], MODE)
+    once: tl.constexpr = MODE == "sum" or (MODE == "mean" or MODE == "max")
     for done in range(0, longest, steps.numel):
-        _, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE)
+        _, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE, once)
         if MODE == "softmax":
             terms = tl.full(x.shape, 1.0, tl.float32)
         elif MODE == "softmax_backward":
@@ -163,7 +171,7 @@ def _finish(
             if MODE == "max_shared":
                 share /= total
         for done in range(0, longest, steps.numel):
-            lines, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE)
+            lines, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE, True)
             if MODE == "softmax":
                 result = tl.exp(x - peak) * share
             elif MODE == "softmax_backward":
@@ -231,12 +239,15 @@ def rows_kernel(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The first `slots` programs each store a piece's state; the others finish uncut rows.
 
     They take one row each, or if `short` is not negative `LANES` rows: side by side those of at
     most `short` items, and then the rest in turn.
     """
+    if OVERLAP:
+        gdc_launch_dependents()
     strides = aligned(values_stride, ALIGN), aligned(other_stride, ALIGN)
     operands = (out, values, other, order, strides[0], strides[1])
     program, columns = _columns(WIDTH, COLUMNS)
@@ -289,13 +300,17 @@ def merge_kernel(
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A program joins the pieces of the cut row, if any, that starts in its chunk.
 
-    It stores the row's result, or for `pieces_kernel` the row's state in its first slot.
+    It stores the row's result, or for `pieces_kernel` the row's state in its first slot. With
+    `OVERLAP`, it starts and finds its row while the last programs of `rows_kernel` still run.
     """
     program, columns = _columns(WIDTH, COLUMNS)
     row, start, end, _, count = _piece(2 * program + 1, offsets, batch, items, chunk)
+    if OVERLAP:
+        gdc_wait()
     if count == 0:
         return
     pieces = (tl.cdiv(end, chunk) - program).to(tl.int32)
