@@ -61,7 +61,7 @@ class Arithmetic:
                     torch._check(size == 1)
         return self._rewrap(function(self.values, other), offsets)
 
-    def _broadcast(self, entries: Tensor) -> Tensor:
+    def _broadcast(self, entries: Any) -> Tensor:
         return _rowmath.broadcast_rows(entries, self.values, self.offsets, kernel_name(Kernel.AUTO))
 
     def __add__(self, other: Self | Tensor | float) -> Self:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._aten_rows import concat, locate, size_of, take
+from ._aten_rows import concat, locate, running_total, size_of, take
 from .ops import _cached_layer, _layer
 from .ops._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
 from .ops._dropout import Dropout
 from .ops._pytorch.attention import _hidden
-from .ops._pytorch.rows import accumulator, running_total
+from .ops._pytorch.rows import accumulator
 
 _TILE = 32
 

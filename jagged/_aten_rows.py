@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops._pytorch.rows import accumulator, running_total
+from .ops._pytorch.rows import accumulator
 
 _BMM_TILE = 32
 
@@ -22,6 +22,15 @@ def size_of(count: Tensor, given: int | None = None) -> Any:
     size: Any = count.item()
     torch._check(size >= 0)
     return size
+
+
+def _after_zero(entries: Tensor) -> Tensor:
+    # Not `pad`: Inductor's CPU code for that reads past its input, and faults on an empty one.
+    return torch.cat([entries.new_zeros(1), entries])
+
+
+def running_total(lengths: Tensor) -> Tensor:
+    return _after_zero(lengths).cumsum(0, dtype=lengths.dtype)
 
 
 def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +55,7 @@ def _offsets(offsets: Tensor | None, length: Any, batch: int, like: Tensor) -> T
 
 
 def _longest(offsets: Tensor, given: int | None) -> int:
-    return size_of(torch.nn.functional.pad(offsets.diff(), (1, 0)).max(), given)
+    return size_of(_after_zero(offsets.diff()).max(), given)
 
 
 def offsets_from_lengths(lengths: Tensor, *_: Any) -> Tensor:
@@ -215,7 +224,7 @@ def _link(
 def plan_from_bins(
     indices: Tensor, _: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int, total: int | None
 ) -> tuple[Tensor, ...]:
-    offsets, padded = (torch.nn.functional.pad(ends, (1, 0)) for ends in (bins, padded_bins))
+    offsets, padded = _after_zero(bins), _after_zero(padded_bins)
     return _link(indices, offsets, padded, top_k, size_of(padded[-1], total))
 
 

@@ -23,7 +23,7 @@ def dynamic_sizes() -> Iterator[None]:
     """
     from torch.fx.experimental import _config
 
-    with _config.patch(backed_size_oblivious=True, use_duck_shape=False):
+    with _config.patch(backed_size_oblivious=True, use_duck_shape=False):  # type: ignore[attr-defined]
         yield
 
 
@@ -50,7 +50,8 @@ def export(
     args, kwargs = pytree.tree_map_only(
         Tensor, lambda x: x.detach().clone(), (tuple(example_args), dict(example_kwargs or {}))
     )
-    shapes, auto = torch.export.ShapesCollection(), torch.export.Dim.AUTO
+    shapes: Any = torch.export.ShapesCollection()
+    auto = torch.export.Dim.AUTO
     for leaf in pytree.tree_leaves((args, kwargs), is_jagged):
         if is_jagged(leaf):
             shapes[leaf.values], shapes[leaf.offsets] = {0: auto}, {0: auto}
@@ -80,4 +81,4 @@ class _Call(nn.Module):
                 return model(*args, **kwargs)
 
         forward.__signature__ = inspect.signature(getattr(model, "forward", model))  # type: ignore[attr-defined]
-        self.forward = forward  # type: ignore[method-assign]
+        self.forward = forward

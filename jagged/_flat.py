@@ -34,9 +34,8 @@ def trace(
             examples, annotations say this, and a parameter with a default keeps it.
         leaf_modules: Classes to call rather than trace through, besides those of `torch.nn`.
     """
-    root, function = (model, model.forward) if isinstance(model, nn.Module) else (None, model)
-    if root is None and isinstance(getattr(model, "__self__", None), nn.Module):
-        root = model.__self__  # type: ignore[union-attr]
+    function, owner = getattr(model, "forward", model), getattr(model, "__self__", model)
+    root = owner if isinstance(owner, nn.Module) else nn.Identity()
     if not callable(function):
         raise TypeError(
             f"model must be a torch.nn.Module or a function, got {type(model).__name__}"
@@ -51,12 +50,12 @@ def trace(
     while True:
         tracer = _FlatTracer(function, arguments, tuple(leaf_modules))
         try:
-            graph = tracer.trace(nn.Identity() if root is None else root)
+            graph = tracer.trace(root)
             break
         except _FoundJagged as found:
             arguments.arguments[found.args[0]] = _Declared(JaggedTensor)
     graph._tracer_cls = None  # Unpickling traces the code again, which the stock tracer must do.
-    traced = fx.GraphModule(tracer.root, graph, type(root).__name__ if root is not None else "Flat")
+    traced = fx.GraphModule(root, graph)
     # Unpickling this reference imports jagged, which registers the operators that the code calls.
     traced._jagged = JaggedTensor  # type: ignore[assignment]
     return traced

@@ -85,7 +85,7 @@ class GraphRunner:
         pairs = zip(self._example, self._axes, strict=True)
         axes = [axis or 0 for x, axis in pairs if isinstance(x, JaggedTensor)]
         batch, total = size if isinstance(size, Sequence) and len(size) == 2 else (None, None)
-        totals = list(total) if isinstance(total, Sequence) else [total] * len(axes)
+        totals: list[Any] = list(total) if isinstance(total, Sequence) else [total] * len(axes)
         if len(totals) != len(axes) or not all(type(n) is int and n > 0 for n in (batch, *totals)):
             raise ValueError(
                 "sizes must hold pairs (batch_size, total) of positive ints, where total may be a "

@@ -166,5 +166,9 @@ ALL = OPS + MODULES
 BY_NAME = {subject.name: subject for subject in ALL}
 
 
+def named(*names):
+    return [BY_NAME[name] for name in names]
+
+
 def each(subjects):
     return pytest.mark.parametrize("subject", subjects, ids=[s.name for s in subjects])

@@ -1,7 +1,11 @@
 """Every op and module on every route to production, run on shapes that it was not traced on."""
 
 import io
+import os
 import pickle
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ import jagged
 import subjects
 from harness import DEVICE
 from jagged import modules
+from jagged._aten import AtenOnly
 from subjects import RUN_ON, TRACED_ON, assert_same, each
 
 pytestmark = [
@@ -18,6 +23,15 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:The TorchScript type system"),
     pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning"),
 ]
+
+# Compilers are slow, so on a CPU they get fewer subjects unless this variable is set.
+WIDE = DEVICE == "cuda" or os.environ.get("JAGGED_WIDE_TESTS") == "1"
+wide = pytest.mark.skipif(not WIDE, reason="needs a GPU or JAGGED_WIDE_TESTS=1")
+INFERENCE = [subject for subject in subjects.ALL if subject.name != "sampled_softmax"]
+
+
+def exported(subject, **options):
+    return jagged.export(subject.module(), subject.args(TRACED_ON), **options)
 
 
 def assert_serves(subject, *routes, flat=False):
@@ -76,21 +90,94 @@ def test_a_flat_graph_traced_on_a_cpu_pickles_and_scripts(subject):
     assert_serves(subject, loaded, torch.jit.load(file, DEVICE), flat=True)
 
 
-@each(subjects.ALL)
+# These subjects' operators are all compiled within others.
+@each([s for s in subjects.ALL if WIDE or s.name not in ("layer", "HSTULayer", "HSTUStack")])
 def test_compile(subject):
     assert_trains_without_recompiling(subject, "aot_eager")
+
+
+@wide
+@each(subjects.named("methods", "HSTUStack", "MixtureOfExperts"))
+def test_inductor(subject):
+    assert_trains_without_recompiling(subject, "inductor")
 
 
 @each(subjects.ALL)
 def test_export_saved_and_loaded(subject):
     file = io.BytesIO()
-    torch.export.save(jagged.export(subject.module(), subject.args(TRACED_ON)), file)
+    torch.export.save(exported(subject), file)
     file.seek(0)
     assert_serves(subject, torch.export.load(file).module())
 
 
-@each([subject for subject in subjects.ALL if subject.name != "sampled_softmax"])
+@each(INFERENCE)
+def test_aten_forms(subject):
+    module = subject.module()
+    for lengths in (*RUN_ON, [40, 0, 70]):
+        args = subject.args(lengths)
+        with AtenOnly():
+            actual = module(*args)
+        assert_same(actual, module(*args), lengths)
+
+
+@each(INFERENCE if WIDE else subjects.named("RankingModel"))
 def test_export_aten_only(subject):
-    program = jagged.export(subject.module(), subject.args(TRACED_ON), aten_only=True)
+    program = exported(subject, aten_only=True)
     assert not [node for node in program.graph.nodes if str(node.target).startswith("jagged.")]
     assert_serves(subject, program.module())
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
+@pytest.mark.parametrize(
+    ("name", "aten_only"),
+    [
+        ("L2Layer", False),
+        pytest.param("RankingModel", False, marks=wide),
+        pytest.param("RankingModel", True, marks=wide),
+    ],
+)
+def test_aot_inductor(name, aten_only, tmp_path):
+    subject = subjects.BY_NAME[name]
+    path = torch._inductor.aoti_compile_and_package(
+        exported(subject, aten_only=aten_only),
+        package_path=str(tmp_path / "model.pt2"),
+        inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},
+    )
+    assert_serves(subject, torch._inductor.aoti_load_package(path))
+
+
+FRESH_PROCESS = """
+import sys, torch
+args, expected = torch.load("data.pt")
+assert "jagged" not in sys.modules
+pickled = torch.load("graph.pt", weights_only=False)  # This imports jagged.
+for graph in (pickled, torch.jit.load("script.pt")):
+    torch.testing.assert_close(graph(*args), expected)
+import jagged
+jts = [jagged.JaggedTensor(*args[i : i + 2]) for i in (1, 3, 5)]
+program = torch.export.load("program.pt2").module()
+torch.testing.assert_close(program(args[0], *jts).values, expected[0])
+"""
+
+
+def test_saved_graphs_load_in_a_fresh_process(tmp_path):
+    subject = subjects.BY_NAME["RankingModel"]
+    model, args = subject.module(), subject.args([2, 0, 5])
+    graph = jagged.trace(model)
+    torch.save(graph, tmp_path / "graph.pt")
+    torch.jit.save(torch.jit.script(graph), tmp_path / "script.pt")
+    torch.export.save(exported(subject), tmp_path / "program.pt2")
+    torch.save([pytree.tree_leaves(x) for x in (args, model(*args))], tmp_path / "data.pt")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    subprocess.run([sys.executable, "-c", FRESH_PROCESS], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.gpu
+def test_a_graph_traced_on_a_cpu_runs_triton(monkeypatch):
+    from jagged.ops._triton import attention
+
+    calls, forward = [], attention.forward
+    monkeypatch.setattr(attention, "forward", lambda *args: calls.append(forward(*args)))
+    subject = subjects.BY_NAME["HSTULayer"]
+    jagged.trace(subject.module("cpu")).cuda()(*pytree.tree_leaves(subject.args([7])))
+    assert len(calls) == 1
