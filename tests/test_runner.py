@@ -100,6 +100,18 @@ def test_a_flat_graph_is_served(graphs):
     assert runner.replays == 1
 
 
+def test_candidates_are_scored_against_a_cache(graphs):
+    model = stack()
+
+    def request(lengths, counts):
+        return model.encode(batch(lengths))[1], batch(counts)
+
+    runner = GraphRunner(model.score, request([4, 1], [1, 2]), [(3, (20, 6))])
+    for args in (request([9, 0, 4], [2, 3, 1]), request([1], [6]), request([0, 0], [1, 0])):
+        assert_same(runner(*args), model.score(*args))
+    assert runner.replays == 3
+
+
 def test_a_request_unlike_the_example_runs_eagerly(graphs):
     def model(x, y, factor):
         return x * factor, y.values
