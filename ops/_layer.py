@@ -119,13 +119,7 @@ class Layer:
         self, grad: Tensor, uvqk: Tensor, attention: Tensor, spec: Spec, dropout: Dropout
     ) -> tuple[Tensor | None, ...]:
         """Return the gradients of x, the weights and the two bias tables."""
-        x, weights, hidden, norms = (
-            self.x.contiguous(),
-            self.weights,
-            self.hidden,
-            self._norms(uvqk),
-        )
-        grad = grad.contiguous()
+        weights, hidden, grad = self.weights, self.hidden, grad.contiguous()
         upstream = self._cast(grad)
         # Beside u's gradient, one buffer holds in turn the gradient of the gate's result, that
         # result itself, and the gradients of v, q and k.
@@ -133,15 +127,8 @@ class Layer:
         gated = buffer[:, hidden : hidden + self.gated]
         torch.mm(upstream, self._cast(weights.output_weight).t(), out=gated)
         d_attention = torch.empty_like(attention)
-        d_output_norm = norms.gate_backward(
-            buffer,
-            d_attention.flatten(1),
-            self.gated,
-            uvqk,
-            attention.flatten(1),
-            *weights[4:6],
-            dropout,
-        )
+        gate = (self.gated, uvqk, attention.flatten(1), *weights[4:6], dropout)
+        d_output_norm = self._norms(uvqk).gate_backward(buffer, d_attention.flatten(1), *gate)
         d_output_weight = torch.mm(gated.t(), upstream)
 
         d_uvqk, d_vqk = buffer[:, : self.projected], buffer[:, hidden : self.projected]
@@ -151,16 +138,28 @@ class Layer:
         del d_attention, upstream
         if self.paper:
             torch.ops.aten.silu_backward.grad_input(d_vqk, uvqk[:, hidden:], grad_input=d_vqk)
+        d_output_bias = None if weights.output_bias is None else grad.sum(0)
+        d_projection = self._project_backward(grad, d_uvqk)
+        return *d_projection, *d_output_norm, d_output_weight, d_output_bias, *d_tables
 
-        normed, dx = torch.mm(d_uvqk, self._cast(weights.uvqk_weight).t()), torch.empty_like(x)
-        d_input_norm = norms.normalize_backward(dx, normed, grad, x, *weights[:2])
-        return (
-            *(dx, *d_input_norm, torch.mm(normed.t(), d_uvqk)),
-            None if weights.uvqk_bias is None else d_uvqk.sum(0),
-            *(*d_output_norm, d_output_weight),
-            None if weights.output_bias is None else grad.sum(0),
-            *d_tables,
-        )
+    def _project_backward(self, grad: Tensor, d_uvqk: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of x, its norm's two parameters and the projection's two."""
+        x, weights, dim = self.x.contiguous(), self.weights, self.x.shape[1]
+        if weights.uvqk_bias is None:
+            normed = operand = self.new(dim)
+        else:
+            # Beside the norm, columns of ones make the matmul for the weight's gradient give the
+            # bias's too, for a third of the cost of a sum. Widths and strides stay aligned.
+            operand = self.new(dim // 64 * 64 + 64)[:, : dim // 16 * 16 + 16]
+            normed = operand[:, :dim]
+            operand[:, dim:].fill_(1)
+        torch.mm(d_uvqk, self._cast(weights.uvqk_weight).t(), out=normed)
+        dx = torch.empty_like(x)
+        d_norm = self._norms(normed).normalize_backward(dx, normed, grad, x, *weights[:2])
+        product = torch.mm(operand.t(), d_uvqk)
+        if weights.uvqk_bias is None:
+            return dx, *d_norm, product, None
+        return dx, *d_norm, product[:dim].clone(), product[dim].clone()
 
 
 def timed(spec: Spec) -> Spec:

@@ -240,7 +240,7 @@ def test_compiles_whole_with_dropout_and_checkpointing():
 
 
 @pytest.mark.gpu
-def test_a_step_peaks_under_twelve_activations():
+def test_a_step_peaks_under_thirteen_activations():
     layer = HSTULayer(512, 4, 128, 128, dropout=0.1).to(DEVICE, torch.bfloat16)
     x = batch([512] * 128, torch.bfloat16, 512)
     grad = torch.randn_like(x.values)
@@ -248,7 +248,7 @@ def test_a_step_peaks_under_twelve_activations():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         torch.autograd.grad(layer(x).values, (x.values, *layer.parameters()), grad)
-    assert torch.cuda.max_memory_allocated() - before < 12 * grad.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 13 * grad.nbytes
 
 
 @pytest.mark.gpu

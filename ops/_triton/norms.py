@@ -19,12 +19,12 @@ Pair = tuple[Tensor | None, Tensor | None]
 
 # For each kernel, the elements of a tile and of a thread.
 _SHARES = {
-    normalize_kernel: (2048, 16),
-    gate_kernel: (2048, 16),
-    normalize_backward_kernel: (1024, 8),
-    gate_backward_kernel: (1024, 8),
+    normalize_kernel: (1024, 16),
+    gate_kernel: (1024, 16),
+    normalize_backward_kernel: (1024, 16),
+    gate_backward_kernel: (512, 8),
 }
-_PROGRAMS_PER_PROCESSOR = 32  # In a backward, where each program leaves one partial sum.
+_PROGRAMS_PER_PROCESSOR = 16  # In a backward, where each program leaves one partial sum.
 
 
 @functools.cache
@@ -75,7 +75,7 @@ def normalize_backward(
 ) -> Pair:
     tensors = (dx, normed, grad, x, *_dense(weight, bias))
     learned = weight is not None or bias is not None
-    return _run_backward(normalize_backward_kernel, tensors, x, learned)
+    return _run_backward(normalize_backward_kernel, tensors, x, learned, NORMED=normed.stride(0))
 
 
 def gate(

@@ -1,4 +1,7 @@
-"""Kernels for the HSTU layer's passes over items. A tile is `ITEMS` whole items, in float32."""
+"""Kernels for the HSTU layer's passes over items. A tile is `ITEMS` whole items, in float32.
+
+`NORMED`, `BUFFER` and `PROJECTED` are the strides between items of `normed`, `buffer` and `uvqk`.
+"""
 
 import triton
 import triton.language as tl
@@ -156,6 +159,7 @@ def normalize_backward_kernel(
     bias: tl.tensor,
     sums: tl.tensor,
     total: tl.int64,
+    NORMED: tl.constexpr,
     ITEMS: tl.constexpr,
     WIDTH: tl.constexpr,
     WIDE: tl.constexpr,
@@ -166,8 +170,8 @@ def normalize_backward_kernel(
     tile = tl.program_id(0).to(tl.int64)
     while tile * ITEMS < total:
         items, columns, mask = _tile(tile, total, ITEMS, WIDTH, WIDE)
-        at = items * WIDTH + columns
-        values, d_normed = _load(x + at, mask), _load(normed + at, mask)
+        at, in_normed = items * WIDTH + columns, normed + items * NORMED + columns
+        values, d_normed = _load(x + at, mask), _load(in_normed, mask)
         direct = _load(grad + at, mask)
         standard, factor = _standardize(values, columns, WIDTH)
         for_weight += d_normed * standard
@@ -175,7 +179,7 @@ def normalize_backward_kernel(
         d_standard = _affine(d_normed, weight, None, columns, WIDTH)
         tl.store(dx + at, direct + _standardize_backward(d_standard, standard, factor, WIDTH), mask)
         tl.debug_barrier()  # The thread that overwrites an element may not be the one that read it.
-        tl.store(normed + at, _affine(standard, weight, bias, columns, WIDTH), mask)
+        tl.store(in_normed, _affine(standard, weight, bias, columns, WIDTH), mask)
         tile += tl.num_programs(0)
     if sums is not None:
         _store_sums(sums, for_weight, for_bias, WIDTH, WIDE)

@@ -8,7 +8,7 @@ from jagged.ops._layer import Weights, hstu_layer
 
 from .attention import attention_oracle, times, within
 
-HEADS, DQK, DV, SCALE = 1, 5, 16, 0.25
+HEADS, DQK, DV = 1, 5, 16
 
 
 def layer_oracle(x, offsets, weights, heads, dqk, dv, paper, gains=1, **attention):
@@ -28,19 +28,25 @@ def layer_oracle(x, offsets, weights, heads, dqk, dv, paper, gains=1, **attentio
 def layer_case(name, paper):
     """Inputs are x, offsets, num_targets, the form's weights, and the paper's tables and times."""
     hidden, projected = HEADS * DV, 2 * HEADS * (DQK + DV)
+    # The norm undoes any change in the size of the attention's result, so the tables' gradients
+    # are sums that nearly cancel, unless that result is small enough for the norm's eps to count.
+    scale = 1e-4 if paper else 0.25
 
     def inputs(b):
-        # A norm of very few numbers magnifies their rounding without bound.
+        # A norm of very few numbers, or of tiny ones, magnifies their rounding without bound. So
+        # items are not narrow, and the production form's logits are kept above 0.
         dim = b.width if b.width >= 16 else b.width + 8
         first = b.values(dim), b.offsets(), b.integers(within(b, 4))
         uvqk = b.tensor(dim, projected) * dim**-0.5
         output = b.tensor(hidden if paper else 3 * hidden, dim) / 8
         if paper:
-            bias = b.tensor(7) / 4 + 1, b.tensor(129) / 4, times(b, b.total), times(b, b.total)
+            bias = b.tensor(301) / 4, b.tensor(129) / 4, times(b, b.total), times(b, b.total)
             return *first, uvqk, output, b.tensor(dim), *bias
         input_norm, output_norm = ((1 + b.tensor(n) / 4, b.tensor(n) / 4) for n in (dim, hidden))
-        # Shifted q and k keep the attention's weights, and so its norm's divisor, away from 0.
-        return *first, *input_norm, uvqk, b.tensor(projected) / 4 + 1, *output_norm, output
+        shift = b.tensor(projected)
+        uvqk[:, 2 * hidden :] /= 4
+        shift[2 * hidden :] = 1
+        return *first, *input_norm, uvqk, shift, *output_norm, output
 
     def arrange(rest):
         if paper:
@@ -49,14 +55,14 @@ def layer_case(name, paper):
 
     def call(x, offsets, num_targets, *rest, kernel):
         weights, bias = arrange(rest)
-        spec = (offsets, None, num_targets, *bias, 1.0 if paper else DQK**-0.5, SCALE, True, 0, 0)
+        spec = (offsets, None, num_targets, *bias, 1.0 if paper else DQK**-0.5, scale, True, 0, 0)
         form = (HEADS, DQK, DV, paper)
         return hstu_layer(x, *weights, None, *spec, *form, 0.0, kernel_name(kernel))[0]
 
     def oracle(x, offsets, num_targets, *rest):
         weights, bias = arrange(rest)
         names = ("position_bias", "time_bias", "timestamps", "query_times")
-        attention = dict(zip(names, bias, strict=True), scale=SCALE, num_targets=num_targets)
+        attention = dict(zip(names, bias, strict=True), scale=scale, num_targets=num_targets)
         return layer_oracle(x, offsets, weights, HEADS, DQK, DV, paper, **attention)
 
     return Case(name, inputs, call, oracle, quadratic=True, syncing=(Kernel.PYTORCH,))
