@@ -81,6 +81,11 @@ class NextItemModel(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.item_table, std=0.02)
         nn.init.xavier_normal_(self.position_table)
+        for layer in self.stack.modules():
+            if isinstance(layer, HSTULayer) and layer.output_bias is not None:
+                # The paper's output projection is an nn.Linear, whose bias starts like this.
+                bound = layer.output_weight.shape[0] ** -0.5
+                nn.init.uniform_(layer.output_bias, -bound, bound)
 
     def forward(
         self, items: JaggedTensor, timestamps: JaggedTensor, request_times: Tensor

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._backend import interpreting
 from .._pytorch.sampled_softmax import table_gradient
 from .._sampled_softmax import LEAST_NORM
 from .launch import Launcher, power_of_two
@@ -143,8 +144,12 @@ def _sampled_backward(
 
 @functools.cache
 def _tiling(width: int) -> dict[str, int]:
+    """Small blocks leave registers for many programs, which hide each other's scattered reads."""
     columns = power_of_two(width)
-    slots, warps = min(max(1024 // columns, 1), 32), min(max(columns // 512, 1), 16)
+    slots = min(max(256 // columns, 4 if columns <= 256 else 1), 32)
+    if interpreting():  # Its cost is by the block, whatever the size.
+        slots = 32
+    warps = min(max(columns // 512, 1), 16)
     return {"WIDTH": width, "COLUMNS": columns, "SLOTS": slots, "num_warps": warps}
 
 

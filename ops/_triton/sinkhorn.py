@@ -220,12 +220,12 @@ def _sinkhorn_backward(
 @functools.cache
 def _tiling(n: int, backward: bool) -> dict[str, int]:
     """One token a thread where its rows load as single vectors, else one for a few threads."""
-    side, warps = power_of_two(n), 4
+    side = power_of_two(n)
     sharing = side // min(n & -n, 4)
-    tiling = {"N": n, "SIDE": side, "TILE": 32 * warps // sharing, "num_warps": warps}
+    tiling = {"N": n, "SIDE": side, "TILE": 32 // sharing, "num_warps": 1}
     if interpreting():  # Its cost is by the program, whatever the size.
         tiling["TILE"] = 512
-    return {**tiling, "SPAN": 5 if side <= 4 else 3} if backward else tiling
+    return {**tiling, "SPAN": 7 if side <= 4 else 5} if backward else tiling
 
 
 def forward(
