@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from jagged import JaggedTensor
+from jagged._arguments import check_type
+from jagged._tracing import is_concrete
+from jagged.ops import _checks as checks
 from jagged.ops._sampled_softmax import LEAST_NORM, sampled_softmax_loss
 
 from ._hstu import HSTULayer, check_sizes
@@ -121,11 +124,17 @@ class NextItemModel(nn.Module):
         return _unit(self.item_table)
 
     def loss(
-        self, items: JaggedTensor, timestamps: JaggedTensor, request_times: Tensor, targets: Tensor
+        self,
+        items: JaggedTensor,
+        timestamps: JaggedTensor,
+        request_times: Tensor,
+        targets: Tensor,
+        weights: Tensor | None = None,
     ) -> Tensor:
         """The mean sampled softmax loss of predicting, after each event, the item of the next.
 
-        `targets [B]` are the items that followed the histories, at `request_times`.
+        `targets [B]` are the items that followed the histories, at `request_times`. `weights [B]`
+        weigh each user's events in the mean; give 0 to rows that only pad a batch.
         """
         states, rows, remaining = self._events(items, timestamps, request_times)
         check_ids("targets", targets, self.item_table, request_times.size(0))
@@ -139,8 +148,13 @@ class NextItemModel(nn.Module):
             temperature=self.temperature,
             normalize=True,
         )
-        counted = remaining <= self.max_len
-        return (losses * counted).sum() / counted.sum().clamp(min=1)
+        counted = (remaining <= self.max_len).to(losses.dtype)
+        if weights is not None:
+            check_type("weights", weights, Tensor)
+            if is_concrete(weights, targets):
+                checks.check_shape("weights", weights, targets.size(0))
+            counted = counted * weights.index_select(0, rows)
+        return (losses * counted).sum() / counted.sum().clamp(min=1e-12)
 
     def _events(
         self, items: JaggedTensor, timestamps: JaggedTensor, request_times: Tensor

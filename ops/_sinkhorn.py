@@ -27,17 +27,16 @@ def _output_shapes(
 ) -> list[tuple[int, ...]]:
     """Check the arguments, and return the shapes of `pre`, `post` and `comb`."""
     check_settings(n, iters, eps)
-    width, leading = n * (n + 2), mixes.shape[:-1]
-    if mixes.ndim == 0 or checks.known(mixes.shape[-1] != width):
-        raise ValueError(
-            f"mixes must have shape [..., {width}] for hc_mult={n}, got {list(mixes.shape)}"
-        )
+    width, shape = n * (n + 2), tuple(mixes.shape)
+    if not shape or checks.known(shape[-1] != width):
+        raise ValueError(f"mixes must have shape [..., {width}] for hc_mult={n}, got {list(shape)}")
     checks.check_floating("mixes", mixes)
     for name, tensor, size in (("hc_scale", scale, 3), ("hc_base", base, width)):
         checks.check_floating(name, tensor)
         checks.check_shape(name, tensor, size)
         checks.check_device(name, tensor, mixes)
-    return [(*leading, n), (*leading, n), (*leading, n, n)]
+    gates = (*shape[:-1], n)
+    return [gates, gates, (*gates, n)]
 
 
 def _forward_fake(
@@ -62,7 +61,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     grad_mixes, sums = _split_sinkhorn_backward(*grads, *ctx.saved_tensors, *ctx.settings)
-    return grad_mixes, sums[:3], sums[3:], None, None, None, None
+    return grad_mixes, *sums.split_with_sizes((3, sums.shape[0] - 3)), None, None, None, None
 
 
 _ARGUMENTS = (

@@ -10,6 +10,7 @@ import logs
 import train_hstu
 import train_ranking
 from jagged import JaggedTensor
+from jagged.modules import NextItemModel
 
 
 def write_log(path, events):
@@ -33,10 +34,52 @@ def test_a_request_holds_only_the_users_latest_earlier_events():
     positions = log.lengths.cumsum() - 1
     requests = train_hstu.Requests(log, positions, 6, torch.device("cpu"))
     for user, (items, times, asked, target) in enumerate(
-        zip(*next(requests.batches(shuffle=False)), strict=True)
+        zip(*requests.batch(*requests.plan(shuffle=False)[0]), strict=True)
     ):
         assert [*items, target] == log.items[log.users == user][-7:].tolist()
         assert [*times, asked] == log.times[log.users == user][-7:].tolist()
+
+
+def training_requests(device):
+    log = logs.synthetic_log(0)
+    model = NextItemModel(len(log.item_ids), 8, head_dim=8, max_len=6, num_negatives=4, dropout=0)
+    return model.to(device), train_hstu.Requests(log, log.lengths.cumsum() - 1, 6, device)
+
+
+@pytest.fixture
+def fixed_negatives(monkeypatch):
+    def first_items(like, high):
+        return torch.arange(like.shape[1], device=like.device).expand_as(like)
+
+    monkeypatch.setattr(torch, "randint_like", first_items)
+
+
+def test_fillers_fix_the_shapes_and_leave_the_loss_alone(fixed_negatives):
+    model, requests = training_requests(torch.device("cpu"))
+    for plain, (rows, total) in zip(requests.plan(False), requests.plan(False, True), strict=True):
+        assert len(rows) == 136 and total % 48 == 0
+        padded = model.loss(*requests.batch(rows, total), weights=rows < requests.count)
+        torch.testing.assert_close(padded, model.loss(*requests.batch(*plain)))
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_train_as_eager_steps_do(fixed_negatives):
+    tables = []
+    for epochs, graphs in ((0, False), (5, False), (5, True)):
+        torch.manual_seed(0)
+        model, requests = training_requests(torch.device("cuda"))
+        train_hstu.train(model, requests, epochs, graphs)
+        tables.append(model.item_table.detach())
+    start, eager, replayed = tables
+    assert (replayed - eager).norm() < 0.01 * (eager - start).norm()
+
+
+@pytest.mark.gpu
+def test_training_runs_the_triton_kernels():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        train_hstu.train(*training_requests(torch.device("cuda")), epochs=1, graphs=False)
+    ran = {event.name for event in profile.events()}
+    assert {"query_kernel", "key_kernel", "_sampled_forward", "_sampled_backward"} <= ran
 
 
 def test_seen_items_are_never_recommended():

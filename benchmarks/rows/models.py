@@ -22,7 +22,7 @@ def draw(high: int, *shape: int) -> Tensor:
     return torch.randint(high, shape, device=DEVICE)
 
 
-def training_step() -> Bench:
+def training_step(replay: bool = False) -> Bench:
     """Loss, backward and AdamW in float32, for 128 users with lengths like ml-latest-small's."""
     counts = np.random.RandomState(SEED).lognormal(np.log(70), 1.1, 128).clip(18, 200).astype(int)
     total = int(counts.sum())
@@ -31,13 +31,24 @@ def training_step() -> Bench:
     batch = (items, times, times.values[items.offsets[1:] - 1] + 60, draw(MOVIES, len(counts)))
     model = NextItemModel(MOVIES).to(DEVICE)
     optimizer = torch.optim.AdamW(
-        model.parameters(), lr=1e-3, betas=(0.9, 0.98), weight_decay=0, fused=True
+        model.parameters(),
+        lr=1e-3,
+        betas=(0.9, 0.98),
+        weight_decay=0,
+        fused=True,
+        capturable=replay,
     )
 
     def step() -> None:
         optimizer.zero_grad()
         model.loss(*batch).backward()
         optimizer.step()
+
+    graph = torch.cuda.CUDAGraph() if replay else None
+    if graph is not None:  # As examples/train_hstu.py runs it
+        step()
+        with torch.cuda.graph(graph):
+            step()
 
     def gradients(kernel: Kernel) -> tuple[Tensor, ...]:
         """Those of the summed loss, without dropout and for fixed negatives."""
@@ -48,7 +59,7 @@ def training_step() -> Bench:
         return loss, *torch.autograd.grad(loss * total, list(model.parameters()))
 
     return Bench(
-        step,
+        step if graph is None else graph.replay,
         lambda: gradients(Kernel.PYTORCH),
         7 * size(*model.parameters()),  # What AdamW reads and writes
         checked=lambda: gradients(Kernel.AUTO),
@@ -79,6 +90,7 @@ def sampled_softmax(positions: int, items: int, width: int) -> Bench:
 
 ROWS = [
     Row("training step", training_step, 6000, wall=True),
+    Row("training step as a CUDA graph", lambda: training_step(replay=True), 6000, wall=True),
     *(
         Row(
             f"sampled softmax with backward {name}",
