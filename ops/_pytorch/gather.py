@@ -51,8 +51,9 @@ def dispatch(
     assignments, wide = owners.clamp(0, places.numel() - 1), accumulator(tokens.dtype)
     torch.index_select(tokens, 0, assignments // places.shape[1], out=out)
     if partner is not None:
-        products = torch.linalg.vecdot(out.to(wide), partner.to(wide))
-        dots.copy_(products[places.clamp(0, out.shape[0] - 1)].view(dots.shape))
+        for term, lines in enumerate(places.clamp(0, out.shape[0] - 1).unbind(1)):
+            products = partner.index_select(0, lines).to(wide).mul_(tokens)
+            dots.view(places.shape)[:, term] = products.sum(1)
     if weights is not None:
         out *= weights.flatten()[assignments, None].to(wide)
     if out.is_cpu:  # Where listing the padding costs no sync, it saves a pass over the data.

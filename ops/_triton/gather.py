@@ -15,6 +15,8 @@ from .tiles import unit_step
 
 _PLACES = 256
 _PADDING = 16
+_TILE_BYTES = 8192
+_LINE_BYTES = 2048  # The most that a tile takes of one item
 
 
 @Launcher
@@ -143,23 +145,17 @@ def _places_kernel(
     tl.store(places + owner, place, (place < size) & (owner >= 0) & (owner < count))
 
 
-def _tiles(role: str) -> tuple[int, int, int]:
-    """The bytes in a tile, the most bytes across it, and its warps."""
-    return {"copy": (8192, 2048, 4), "sum": (4096, 2048, 4), "dispatch": (8192, 2048, 4)}[role]
-
-
 @functools.cache
-def _constants(role: str, width: int, align: int, element_size: int) -> dict[str, Any]:
-    size, across, warps = _tiles(role)
-    columns = min(power_of_two(width), across // element_size)
+def _constants(size: int, width: int, align: int, element_size: int) -> dict[str, Any]:
+    """Constants for tiles of at most `size` bytes."""
+    columns = min(power_of_two(width), _LINE_BYTES // element_size)
     # Each item of a narrow tile, and each element of an unaligned one, needs its own address.
-    elements = min(size // element_size, 256 * warps * min(align, columns))
+    elements = min(size // element_size, 1024 * min(align, columns))
     return {
         "WIDTH": width,
         "ITEMS": max(elements // columns, 1),
         "COLUMNS": columns,
         "ALIGN": align,
-        "num_warps": warps,
     }
 
 
@@ -168,7 +164,7 @@ def _gather(
 ) -> None:
     (count, width), table = out.shape, unit_step(table)
     align = alignment(width, table.stride(0))
-    constants = _constants("copy" if terms == 1 else "sum", width, align, out.element_size())
+    constants = _constants(_TILE_BYTES // min(terms, 2), width, align, out.element_size())
     _gather_kernel(
         cdiv(count, constants["ITEMS"]) * cdiv(width, constants["COLUMNS"]),
         *(out, table, *sources, count, count // groups, table.shape[0] // groups, table.stride(0)),
@@ -201,7 +197,7 @@ def dispatch(
     tokens, partner = unit_step(tokens), None if partner is None else unit_step(partner)
     strides = (tokens.stride(0), 0 if partner is None else partner.stride(0))
     count, (size, width) = places.numel(), out.shape
-    constants = _constants("dispatch", width, alignment(width, *strides), out.element_size())
+    constants = _constants(_TILE_BYTES, width, alignment(width, *strides), out.element_size())
     _dispatch_kernel(
         cdiv(size, _PADDING) + cdiv(count, constants["ITEMS"]),
         *(out, dots, tokens, places, owners, weights, partner, count, size, *strides),

@@ -1,7 +1,7 @@
 """Reductions within rows. A scatter is one too, over the rows that its inverted index makes."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -13,50 +13,27 @@ from .launch import Launcher, alignment, cdiv, is_hopper, power_of_two, processo
 from .reduce_kernels import merge_kernel, pieces_kernel, rows_kernel
 from .tiles import unit_step
 
-
-class _Tiles(NamedTuple):
-    depth: int = 4
-    warps: int = 4
-    chunks: int = 4  # For each multiprocessor
-    least: int = 8  # Tiles in a chunk
-    merge_depth: int = 16
-    merge_warps: int = 4
-    overlap: bool = False
-
-
-def _tiles(mode: str) -> _Tiles:
-    return _Tiles()
-
-
-_LOOKUPS = 512
+_THREADS = 128  # Triton's default of four warps
+_CHUNKS = 4  # For each multiprocessor
+_LEAST_CHUNK = 32  # Items for each lane
 _RESIDENT = 16  # Programs that a multiprocessor holds at once, at most
+_LOOKUPS = 512
 
 
 @functools.cache
-def _constants(
-    mode: str, width: int, align: int, element_size: int
-) -> tuple[_Tiles, dict[str, Any], dict[str, Any]]:
-    """The tiles, the constants of the kernels that read items, and those of the merge."""
-    tiles = _tiles(mode)
+def _constants(mode: str, width: int, align: int, size: int) -> tuple[dict[str, Any], ...]:
+    """Constants for the kernels that read items of `size`-byte elements, and for the merge."""
 
-    def shape(depth: int, warps: int, vector: int) -> dict[str, Any]:
-        # A thread holds the columns of one load, at every depth.
-        columns = min(power_of_two(width), 32 * warps * vector)
-        return {
-            "WIDTH": width,
-            "MODE": mode,
-            "DEPTH": depth,
-            "LANES": 32 * warps * vector // columns,
-            "COLUMNS": columns,
-            "num_warps": warps,
-        }
+    def shape(depth: int, vector: int) -> dict[str, Any]:
+        # At every depth, a thread holds the `vector` columns of one load.
+        columns = min(power_of_two(width), _THREADS * vector)
+        lanes = _THREADS * vector // columns
+        return {"WIDTH": width, "MODE": mode, "DEPTH": depth, "LANES": lanes, "COLUMNS": columns}
 
-    items = shape(tiles.depth, tiles.warps, max(min(align, 16 // element_size), 2))
-    return (
-        tiles,
-        items | {"ALIGN": align},
-        shape(tiles.merge_depth, tiles.merge_warps, min(align, 4)),
-    )
+    vector = max(min(align, 16 // size), 2)
+    items = shape(4 if vector * size == 16 else 8, vector)
+    # Unless it is offered registers, ptxas saves them by making the merge's loads take turns.
+    return items | {"ALIGN": align}, shape(16, min(align, 4)) | {"maxnreg": 168}
 
 
 def _run(
@@ -70,20 +47,22 @@ def _run(
     (items, width), batch = values.shape, offsets.shape[0] - 1
     values, other = unit_step(values), None if other is None else unit_step(other)
     strides = (values.stride(0), 0 if other is None else other.stride(0))
-    tiles, shape, merge = _constants(mode, width, alignment(width, *strides), out.element_size())
+    shape, merge = _constants(mode, width, alignment(width, *strides), out.element_size())
     lanes, across, units = shape["LANES"], cdiv(width, shape["COLUMNS"]), processors(values)
-    tile = tiles.depth * lanes
-    chunk = min(max(cdiv(items * across, tiles.chunks * units * tile), tiles.least) * tile, 2**30)
+    tile = shape["DEPTH"] * lanes
+    chunk = min(
+        max(cdiv(items * across, _CHUNKS * units * tile) * tile, _LEAST_CHUNK * lanes), 2**30
+    )
     chunks = cdiv(items, chunk) if items > chunk else 0
     # Rows share a program when they would leave its tiles half empty, and are too many to all
     # run at once.
     abreast = 2 * items <= tile * batch and batch * across > _RESIDENT * units
-    short = max(3 * items // batch, 4 * tiles.depth) if abreast else -1
+    short = max(3 * items // batch, 16) if abreast else -1
     parts = values.new_empty((2 * chunks, 2, width), dtype=torch.float32)
     sizes = (offsets, parts, batch, items, chunk)
     arguments = (out, values, other, order, *sizes, *strides)
     programs = 2 * chunks + (cdiv(batch, lanes) if abreast else batch)
-    overlap = tiles.overlap and values.is_cuda and is_hopper(values)
+    overlap = values.is_cuda and is_hopper(values)
     rows_kernel(programs * across, *arguments, 2 * chunks, short, OVERLAP=overlap, **shape)
     # These run even with nothing to do, so that the first long row causes no compile.
     programs = max(chunks * cdiv(width, merge["COLUMNS"]), 1)

@@ -25,6 +25,12 @@ from .rows import find_row, row_bounds
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` less its care for subnormal results, which doubles its instructions."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def _fresh(like: tl.tensor, MODE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The state of no items. Softmax starts finite, so that items of -inf give no NaN."""
     lowest: tl.constexpr = -3.4028234663852886e38 if MODE == "softmax" else float("-inf")
@@ -38,8 +44,8 @@ def _absorb(
     """Add to a state those that lie along the first axis of `peaks` and `totals`."""
     top = tl.maximum(peak, tl.max(peaks, 0))
     if MODE == "softmax":
-        total *= tl.exp(peak - top)
-        totals *= tl.exp(peaks - top)
+        total *= _exp(peak - top)
+        totals *= _exp(peaks - top)
     elif MODE == "max_shared" or MODE == "max_whole":
         total *= (peak == top).to(tl.float32)
         totals *= (peaks == top).to(tl.float32)
@@ -173,7 +179,7 @@ def _finish(
         for done in range(0, longest, steps.numel):
             lines, mask, x, y = _load(operands, span, done + steps, WIDTH, MODE, True)
             if MODE == "softmax":
-                result = tl.exp(x - peak) * share
+                result = _exp(x - peak) * share
             elif MODE == "softmax_backward":
                 result = x * (y - total)
             else:
