@@ -1,6 +1,6 @@
 """Jagged tensors for recommender systems."""
 
-from . import _registration, ops  # noqa: F401
+from . import _registration, ops, testing  # noqa: F401
 from ._export import dynamic_sizes, export
 from ._flat import trace
 from ._keyed import from_keyed, to_keyed
@@ -21,6 +21,7 @@ __all__ = [
     "from_keyed",
     "ops",
     "route",
+    "testing",
     "to_keyed",
     "trace",
     "use_kernel",

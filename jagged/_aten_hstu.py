@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._aten_rows import concat, locate, running_total, size_of, take
+from ._aten_rows import concat, locate, running_total, size_of, take, within
 from .ops import _cached_layer, _layer
 from .ops._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
 from .ops._dropout import Dropout
@@ -43,7 +43,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> Tensor:
         then = take(spec.timestamps, keys, seen)[:, None]
         gaps = take(spec.query_times, queries, asked).long()[:, :, None] - then
         buckets = gaps.abs().clamp(min=1).double().log() / BUCKET_WIDTH
-        logits = logits + spec.time_bias[buckets.clamp(max=TIME_BUCKETS - 1).long()][:, None]
+        logits = logits + spec.time_bias[within(buckets.long(), TIME_BUCKETS)][:, None]
     targets = 0 if spec.num_targets is None else spec.num_targets[rows][:, None]
     hidden = _hidden(i[:, :, None], j[:, None], length[:, None], targets, spec)
     weights = torch.nn.functional.silu(logits).masked_fill(hidden[:, None], 0)
@@ -51,7 +51,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> Tensor:
 
     # The tiles' padding adds to a spare item in front.
     sums = logits.new_zeros((q.shape[0] + 1, *v.shape[1:]))
-    sums = sums.index_put((torch.where(asked, queries + 1, 0),), parts.to(sums.dtype), True)
+    slots = within(torch.where(asked, queries + 1, 0), sums.shape[0])
+    sums = sums.index_put((slots,), parts.to(sums.dtype), accumulate=True)
     return (sums[1:] * spec.scale).to(v.dtype)
 
 

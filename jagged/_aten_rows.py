@@ -33,17 +33,26 @@ def running_total(lengths: Tensor) -> Tensor:
     return _after_zero(lengths).cumsum(0, dtype=lengths.dtype)
 
 
+def within(indices: Tensor, size: int) -> Tensor:
+    """Every computed index goes through this, as AOTInductor times GPU kernels on made-up data."""
+    return indices.clamp(min=0).clamp(max=size - 1)
+
+
+def _at(values: Tensor, items: Tensor) -> Tensor:
+    return values[within(items, values.shape[0])]
+
+
 def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """Each item's row, and its position in that row."""
     items, offsets = torch.arange(total, device=offsets.device), offsets.long()
-    rows = torch.searchsorted(offsets, items, right=True) - 1
+    rows = within(torch.searchsorted(offsets, items, right=True) - 1, offsets.shape[0] - 1)
     return rows, items - offsets[rows]
 
 
 def take(values: Tensor, items: Tensor, real: Tensor, fill: float = 0) -> Tensor:
     """`values[items]` where `real`, and `fill` elsewhere. `values` may be empty."""
     filler = values.new_full((1, *values.shape[1:]), fill)
-    return torch.cat([filler, values])[torch.where(real, items + 1, 0)]
+    return _at(torch.cat([filler, values]), torch.where(real, items + 1, 0))
 
 
 def _per_item(entries: Tensor, like: Tensor) -> Tensor:
@@ -82,7 +91,7 @@ def concat(left: Tensor, right: Tensor, *sides: Any) -> tuple[Tensor, Tensor]:
     in_right = left.shape[0] + second[rows] + torch.where(places < lead, places, places - count)
     is_left = (places >= lead) & (places < lead + count)
     items = torch.where(is_left, first[rows] + places - lead, in_right)
-    return torch.cat([left, right])[items], offsets
+    return _at(torch.cat([left, right]), items), offsets
 
 
 def split(values: Tensor, *sides: Any) -> tuple[Tensor, Tensor]:
@@ -100,9 +109,9 @@ def split(values: Tensor, *sides: Any) -> tuple[Tensor, Tensor]:
         right_total = values.shape[0] - left_total
     starts, lead = left.long() + right, right.diff().clamp(max=context or 0)
     rows, places = locate(left, size_of(left[-1], left_total))
-    first = values[starts[rows] + lead[rows] + places]
+    first = _at(values, starts[rows] + lead[rows] + places)
     rows, places = locate(right, size_of(right[-1], right_total))
-    return first, values[starts[rows] + places + (places >= lead[rows]) * left.diff()[rows]]
+    return first, _at(values, starts[rows] + places + (places >= lead[rows]) * left.diff()[rows])
 
 
 def to_padded(values: Tensor, offsets: Tensor, size: int | None, fill: float, side: str) -> Tensor:
@@ -118,7 +127,8 @@ def unpack_sequence(x: Tensor, offsets: Tensor, shape: Sequence[int] | None, sid
 
 def pack_sequence(dense: Tensor, offsets: Tensor, total: int | None, side: str) -> Tensor:
     rows, places = locate(offsets, size_of(offsets[-1], total))
-    return dense[rows, places + dense.shape[1] - offsets.diff()[rows] if side == "left" else places]
+    places = places + dense.shape[1] - offsets.diff()[rows] if side == "left" else places
+    return dense[rows, within(places, dense.shape[1])]
 
 
 def from_padded(
@@ -132,7 +142,7 @@ def resize(values: Tensor, offsets: Tensor, target: Tensor, total: int | None, s
     """Forward, this operator only ever cuts jagged rows."""
     rows, places = locate(target, size_of(target[-1], total))
     starts = offsets[1:] - target.diff() if side == "left" else offsets[:-1]
-    return values[starts[rows] + places]
+    return _at(values, starts[rows] + places)
 
 
 def select(
@@ -140,7 +150,7 @@ def select(
 ) -> tuple[Tensor, Tensor]:
     picked = running_total(offsets.diff()[indices])
     rows, places = locate(picked, size_of(picked[-1], total))
-    return values[offsets[indices][rows] + places], picked
+    return _at(values, offsets[indices][rows] + places), picked
 
 
 def group_ids(ids: Tensor, _: Tensor, num_rows: int, __: bool = False) -> tuple[Tensor, Tensor]:
@@ -192,7 +202,8 @@ def bmm(values: Tensor, offsets: Tensor, dense: Tensor, bias: Tensor | None) -> 
     items = starts[:, None] + torch.arange(_BMM_TILE, device=offsets.device)
     products = torch.bmm(take(values, items, items < offsets[owners + 1, None]), dense[owners])
     rows, places = locate(offsets, total)
-    result = products[slots[rows] + places // _BMM_TILE, places % _BMM_TILE]
+    tiles = within(slots[rows] + places // _BMM_TILE, products.shape[0])
+    result = products[tiles, places % _BMM_TILE]
     return result if bias is None else result + bias[rows].to(result.dtype)
 
 
@@ -216,7 +227,7 @@ def _link(
     """A routing plan, from the assignments sorted by expert and the experts' two offsets."""
     order, count = order.long(), order.shape[0]
     experts, places = locate(offsets, count)
-    lines = padded[experts] + places
+    lines = within(padded[experts] + places, total)
     owners = order.new_full((total,), -1).index_put((lines,), order)
     return torch.zeros_like(order).index_put((order,), lines).view(count // top_k, top_k), owners
 

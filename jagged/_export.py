@@ -1,6 +1,8 @@
 """Compiling and exporting once for every batch size and total."""
 
 import contextlib
+import functools
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,10 +23,31 @@ def dynamic_sizes() -> Iterator[None]:
 
     By default torch compiles again for sizes 0 and 1, and when two sizes that were equal differ.
     """
-    from torch.fx.experimental import _config
-
-    with _config.patch(backed_size_oblivious=True, use_duck_shape=False):  # type: ignore[attr-defined]
+    inductor: Any = importlib.import_module("torch._inductor.config")
+    if torch.__version__ < "2.13":
+        _mend_inductor_slices()
+    # Inductor's choice of whether to pad a matmul would put a condition on the total.
+    with _size_oblivious(True), inductor.patch(shape_padding=False):
         yield
+
+
+def _size_oblivious(on: bool) -> Any:
+    config: Any = importlib.import_module("torch.fx.experimental._config")
+    return config.patch(backed_size_oblivious=on, use_duck_shape=False)
+
+
+@functools.cache
+def _mend_inductor_slices() -> None:
+    """Older Inductors fail to lower `offsets[1:]` while it may not ask whether that is in range."""
+    lowerings = importlib.import_module("torch._inductor.lowering").lowerings
+    lower = lowerings[torch.ops.aten.slice.Tensor]
+
+    @functools.wraps(lower)
+    def lower_with_guards(*args: Any, **kwargs: Any) -> Any:
+        with _size_oblivious(False):
+            return lower(*args, **kwargs)
+
+    lowerings[torch.ops.aten.slice.Tensor] = lower_with_guards
 
 
 def export(
@@ -65,7 +88,7 @@ def export(
                 stacklevel=2,
             )
     module = model if isinstance(model, nn.Module) and not aten_only else _Call(model, aten_only)
-    with dynamic_sizes():
+    with _size_oblivious(True):
         return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
 
