@@ -54,6 +54,14 @@ def check_floating(name: str, tensor: Tensor) -> None:
 def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
     """Check `tensor`'s shape. A string names an axis of any size; a last `...` allows more axes."""
     shape = tensor.shape
+    if len(shape) == len(expected):  # The usual case, kept cheap for the host
+        for size, wanted in zip(shape, expected, strict=True):
+            if type(wanted) is not str and not (
+                type(size) is type(wanted) is int and size == wanted
+            ):
+                break
+        else:
+            return
     open_ended = len(expected) > 0 and isinstance(expected[-1], str) and expected[-1] == "..."
     axes = expected[:-1] if open_ended else expected
     fits = len(shape) >= len(axes) if open_ended else len(shape) == len(axes)

@@ -48,7 +48,8 @@ class Shortcut:
         if backward is not None:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             function: Any = type(f"jagged_{operator._opname}_", (torch.autograd.Function,), methods)
-            self._run_with_grad = function.apply
+            # `Function.apply` only adds what `torch.func` needs, and that never comes this way.
+            self._run_with_grad = super(torch.autograd.Function, function).apply
         self._allowed = [
             (*_PLAIN.get(name, ()), *[type(None)] * optional)
             for name, optional in map(schema_type, operator._schema.arguments)

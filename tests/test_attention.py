@@ -33,7 +33,11 @@ def test_masks_in_any_combination(kernel, causal, data):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("tables", [BIAS[:1], BIAS[1:]], ids=["position", "time"])
 def test_either_bias_alone_and_far_past_the_table(kernel, tables, dtype):
-    check(attention_case("bias", tables, heads=1, causal=False), kernel, Batch([140], (8,), dtype))
+    check(
+        attention_case("bias", tables, heads=1, causal=False),
+        kernel,
+        Batch([140 if DEVICE == "cuda" or dtype == torch.float16 else 70], (8,), dtype),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._attention import Spec
 from .._backend import interpreting
 from . import attention_bias as bias
+from .attention_bias_grad import Sums
 from .attention_kernels import key_kernel, query_kernel
 from .launch import Launcher, alignment, dot_precision, is_hopper, power_of_two
 from .tiles import describe, descriptors, unit_step
@@ -26,16 +27,16 @@ class _Tiles(NamedTuple):
 # enough for several programs to share a multiprocessor and fill each other's waits.
 _HOPPER = {
     ("out", 64, False): _Tiles(64, 64, 4, 3),
-    ("dq", 64, False): _Tiles(64, 32, 4, 3),
+    ("dq", 64, False): _Tiles(64, 64, 4, 2),
     ("dkv", 64, False): _Tiles(32, 64, 4, 3),
-    ("out", 128, False): _Tiles(128, 32, 4, 3),
+    ("out", 128, False): _Tiles(128, 64, 4, 2),
     ("dq", 128, False): _Tiles(64, 64, 4, 2),
     ("dkv", 128, False): _Tiles(32, 64, 4, 3),
     ("out", 64, True): _Tiles(64, 32, 4, 3),
-    ("dq", 64, True): _Tiles(64, 32, 4, 3),
+    ("dq", 64, True): _Tiles(64, 32, 4, 2),
     ("dkv", 64, True): _Tiles(32, 64, 4, 3),
-    ("out", 128, True): _Tiles(64, 32, 4, 3),
-    ("dq", 128, True): _Tiles(64, 32, 4, 3),
+    ("out", 128, True): _Tiles(64, 64, 4, 2),
+    ("dq", 128, True): _Tiles(64, 32, 4, 2),
     ("dkv", 128, True): _Tiles(32, 64, 4, 3),
 }
 
@@ -87,7 +88,7 @@ class _Problem:
             "PRECISION": dot_precision(q.dtype),
         }
 
-    def run(self, task: str, *tensors: Tensor, sums: bias.Sums | None = None) -> None:
+    def run(self, task: str, *tensors: Tensor, sums: Sums | None = None) -> None:
         """Run the pass "out" on (out), "dq" on (dq, grad), or "dkv" on (grad, dk, dv)."""
         tiles = _tiles(task, self.q, max(self.widths.values()), self.biased)
         down, across = tiles[:2]
@@ -135,7 +136,7 @@ def backward(
     dq, dk, dv, position, time = grads
     problem, grad = _Problem(q, k, v, spec), unit_step(grad)
     problem.run("dkv", grad, dk, dv)
-    sums = bias.Sums(problem.tables, problem.reach, grad, v) if problem.biased else None
+    sums = Sums(problem.tables, grad, v) if problem.biased else None
     problem.run("dq", dq, grad, sums=sums)
     if sums is not None:
         sums.fold(position, time, 0.5 * spec.scale)

@@ -1,18 +1,18 @@
-"""The learned position and time bias inside attention's kernels, and its gradients.
+"""The learned position and time bias inside attention's kernels.
 
 Position bias depends on `j - i` alone, so every tile of it is a window of one *strip*: a few dozen
-lines, each the table moved on by one place. A kernel loads that window as it loads keys, and adds
-the logits' gradient to the same window of a strip of sums, whose diagonals are folded afterwards.
+lines, each the table moved on by one place. A kernel loads that window as it loads keys.
 
-Time bias is looked up pair by pair, without a logarithm. A time is the sum of two float32s. The top
-bits of a gap's float32 name a *cell*, a quarter of a doubling, in which at most one bucket ends, and
-the cell's entry says where. Buckets are exact for gaps up to 2**24; beyond, their edges are placed
-to one part in 2**22. Far from the diagonal most tiles lie in one bucket, which their extreme times show.
+Time bias is looked up pair by pair, without a logarithm. A time is the sum of two float32s. The
+top bits of a gap's float32 name a *cell*, a quarter of a doubling, in which at most one bucket
+ends, and the cell's entry says where. Buckets are exact for gaps up to 2**24; beyond, their edges
+are placed to one part in 2**22. Far from the diagonal most tiles lie in one bucket, which their
+extreme times show.
 
 All tables here hold half the bias, as SiLU is computed from half the logit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,7 +21,6 @@ from torch import Tensor
 
 from .._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
 from .launch import Launcher, cdiv
-from .tiles import describe
 
 _BUCKETS = tl.constexpr(TIME_BUCKETS)
 _BUCKET_WIDTH = tl.constexpr(BUCKET_WIDTH)
@@ -29,26 +28,23 @@ _CELLS = tl.constexpr(2048)
 _CELL_BITS = tl.constexpr(21)  # The bits of a float32 below its cell
 _CELL_SIZE = tl.constexpr(2**_CELL_BITS.value)
 _RUN = tl.constexpr(32)  # Items whose earliest and latest time are kept together
-_GROUP = tl.constexpr(4)  # Buckets whose gradients are summed together
-_LEVELS = tl.constexpr(TIME_BUCKETS + _GROUP.value - 1)
-_TILE = tl.constexpr(64)  # No side of a biased tile is longer.
-_LINES = tl.constexpr(_TILE.value + 8)
-_BLOCK = 1024
-_SUMS_BYTES = 2**23  # Copies of the sums spread the atomic additions, and should stay in the cache.
-_MOST_COPIES = 16
+TILE = tl.constexpr(64)  # No side of a biased tile is longer.
+STRIP_LINES = tl.constexpr(TILE.value + 8)
+_BLOCK = 512
+_STRIP_BLOCK = 4096
 
 
 @triton.jit
-def _window(distance: tl.tensor, reach: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def strip_window(distance: tl.tensor, reach: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Where a tile whose corner is at `distance` lies in a strip, and the strip's width."""
-    margin = reach.to(tl.int32) + _TILE
-    place = tl.minimum(tl.maximum(distance, -margin), margin) + 2 * _TILE + margin
+    margin = reach.to(tl.int32) + TILE
+    place = tl.minimum(tl.maximum(distance, -margin), margin) + 2 * TILE + margin
     line = -place & 7  # Moving down a diagonal keeps the window's start on 16 bytes.
-    return line, (place + line) // 8 * 8, (margin // 4 + 1) * 8 + 5 * _TILE
+    return line, (place + line) // 8 * 8, (margin // 4 + 1) * 8 + 5 * TILE
 
 
-def _strip_width(reach: int) -> int:
-    return ((reach + _TILE.value) // 4 + 1) * 8 + 5 * _TILE.value
+def strip_width(reach: int) -> int:
+    return ((reach + TILE.value) // 4 + 1) * 8 + 5 * TILE.value
 
 
 @triton.jit
@@ -92,26 +88,33 @@ def _prepare_kernel(
     queries: tl.int64,
     strip_size: tl.int64,
     BLOCK: tl.constexpr,
+    STRIP_BLOCK: tl.constexpr,
 ) -> None:
     """A program fills one block of each of: the strip and its mirror, the levels, the times."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     if position_bias is not None:
-        width = _window(0, reach)[2]
-        line, column = index.to(tl.int32) // width, index.to(tl.int32) % width
-        distance = column - line % _LINES - (reach + 3 * _TILE)
-        distance = tl.where(line < _LINES, distance, -distance)
-        entry = tl.load(position_bias + reach + tl.minimum(tl.maximum(distance, -reach), reach))
-        tl.store(strips + index, 0.5 * entry.to(tl.float32), index < strip_size)
+        width = strip_window(0, reach)[2]
+        places = tl.program_id(0).to(tl.int64) * STRIP_BLOCK + tl.arange(0, STRIP_BLOCK)
+        line, column = places.to(tl.int32) // width, places.to(tl.int32) % width
+        distance = column - line % STRIP_LINES - (reach + 3 * TILE)
+        distance = tl.where(line < STRIP_LINES, distance, -distance)
+        distance = tl.minimum(tl.maximum(distance, -reach), reach)
+        entry = tl.load(position_bias + reach + distance, places < strip_size)
+        tl.store(strips + places, 0.5 * entry.to(tl.float32), places < strip_size)
     if time_bias is not None:
         if tl.program_id(0) == 0:
             tl.store(levels + tl.arange(0, _CELLS), _cell_entries())
-            entry = 0.5 * tl.load(time_bias + index, index < _BUCKETS).to(tl.float32)
-            tl.store(levels + _CELLS + index, entry.to(tl.int32, bitcast=True), index < _BUCKETS)
+            level = 0.5 * tl.load(time_bias + index, index < _BUCKETS).to(tl.float32)
+            tl.store(levels + _CELLS + index, level.to(tl.int32, bitcast=True), index < _BUCKETS)
+        if tl.program_id(0).to(tl.int64) * BLOCK >= keys + queries:
+            return
         time = _time_at(index, timestamps, query_times, keys, queries)
         earliest, latest = time, time
-        for ahead in range(1, _RUN):
-            later = _time_at(index + ahead, timestamps, query_times, keys, queries)
-            earliest, latest = tl.minimum(earliest, later), tl.maximum(latest, later)
+        for ahead in range(0, _RUN, 8):
+            run = index[:, None] + ahead + tl.arange(0, 8)[None, :]
+            later = _time_at(run, timestamps, query_times, keys, queries)
+            earliest = tl.minimum(earliest, tl.min(later, 1))
+            latest = tl.maximum(latest, tl.max(later, 1))
         high = time.to(tl.float32)
         low = (time - high.to(tl.int64)).to(tl.float32).to(tl.int32, bitcast=True)
         both = high.to(tl.uint32, bitcast=True).to(tl.int64) | (low.to(tl.int64) << 32)
@@ -200,7 +203,7 @@ def add_time_bias(
 
 
 @triton.jit
-def _strip_places(
+def strip_places(
     line: tl.tensor, column: tl.tensor, width: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     return (line + tl.arange(0, LINES))[:, None] * width + (column + tl.arange(0, COLUMNS))[None, :]
@@ -217,64 +220,12 @@ def position_tile(
     TMA: tl.constexpr,
 ) -> tl.tensor:
     """Half the position bias of a tile whose first column is `distance` after its first line."""
-    line, column, width = _window(distance, reach)
-    line += MIRROR * _LINES
+    line, column, width = strip_window(distance, reach)
+    line += MIRROR * STRIP_LINES
     if TMA:
         return strips.load([line, column]).to(tl.float32)
     else:
-        return tl.load(strips + _strip_places(line, column, width, LINES, COLUMNS)).to(tl.float32)
-
-
-@triton.jit
-def _add(places: tl.tensor, terms: tl.tensor, unit: tl.tensor) -> None:
-    if unit is not None:
-        terms = tl.floor(terms * tl.load(unit) + 0.5).to(tl.int64)
-    tl.atomic_add(places, terms, sem="relaxed")
-
-
-@triton.jit
-def add_position_gradient(
-    sums: tl.tensor,
-    copy: tl.tensor,
-    tile: tl.tensor,
-    distance: tl.tensor,
-    reach: tl.tensor,
-    unit: tl.tensor,
-    TMA: tl.constexpr,
-) -> None:
-    line, column, width = _window(distance, reach)
-    line += copy * _LINES
-    if TMA and unit is None:
-        sums.atomic_add([line, column], tile)
-    else:
-        _add(sums + _strip_places(line, column, width, tile.shape[0], tile.shape[1]), tile, unit)
-
-
-@triton.jit
-def _sum_of(tile: tl.tensor, buckets: tl.tensor, bucket: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(buckets == bucket, tile, 0.0), 1)
-
-
-@triton.jit
-def add_time_gradient(
-    sums: tl.tensor,
-    copy: tl.tensor,
-    tile: tl.tensor,
-    sole: tl.tensor,
-    buckets: tl.tensor,
-    unit: tl.tensor,
-) -> None:
-    """Add each line of the tile, bucket by bucket, to `sums[copy, bucket, line]`."""
-    places = sums + copy * (_LEVELS * _TILE) + tl.arange(0, tile.shape[0])
-    # Triton would not pipeline the caller's loop if this one stood directly inside it.
-    if sole >= 0:
-        _add(places + sole * _TILE, tl.sum(tile, 1), unit)
-    else:
-        group = places[:, None] + tl.arange(0, _GROUP)[None, :] * _TILE
-        for first in range(tl.min(buckets), tl.max(buckets) + 1, _GROUP):
-            even = tl.join(_sum_of(tile, buckets, first), _sum_of(tile, buckets, first + 2))
-            odd = tl.join(_sum_of(tile, buckets, first + 1), _sum_of(tile, buckets, first + 3))
-            _add(group + first * _TILE, tl.join(even, odd).reshape(group.shape), unit)
+        return tl.load(strips + strip_places(line, column, width, LINES, COLUMNS)).to(tl.float32)
 
 
 class Tables(NamedTuple):
@@ -294,64 +245,15 @@ def prepare(spec: Spec, reach: int, q: Tensor, k: Tensor) -> Tables:
     strips = times = None
     if position is not None:
         dtype = torch.float32 if q.dtype == torch.float32 else torch.float16
-        strips = q.new_empty((2 * _LINES.value, _strip_width(reach)), dtype=dtype)
+        strips = q.new_empty((2 * STRIP_LINES.value, strip_width(reach)), dtype=dtype)
     if time is not None:
         times = q.new_empty(3 * (keys + queries), dtype=torch.int64)
     size = 0 if strips is None else strips.numel()
     _prepare_kernel(
-        cdiv(max(size, 0 if times is None else keys + queries), _BLOCK),
+        max(cdiv(size, _STRIP_BLOCK), 0 if times is None else cdiv(keys + queries, _BLOCK)),
         *(levels, strips, times, position, time, *clocks, reach, keys, queries, size),
         BLOCK=_BLOCK,
+        STRIP_BLOCK=_STRIP_BLOCK,
+        num_warps=8,
     )
     return Tables(strips, None if time is None else levels, times)
-
-
-class Sums:
-    """Where the dq pass adds the tables' gradients.
-
-    In deterministic mode they are added in fixed point, which gives the same bits in any order.
-    """
-
-    def __init__(self, tables: Tables, reach: int, grad: Tensor, v: Tensor) -> None:
-        self.reach, self.unit = reach, None
-        dtype = torch.float32
-        if torch.are_deterministic_algorithms_enabled():
-            # No logit's gradient exceeds 2.2 |grad_i| |v_j|, and no sum has more terms than this.
-            grads, values = (x.norm(dim=2, dtype=torch.float32).amax() for x in (grad, v))
-            terms = grad.shape[1] * (grad.shape[0] + 1) * (v.shape[0] + 1)
-            self.unit = 2.0**61 / min(terms, 2**40) / (grads * values).clamp(min=1e-18)
-            dtype = torch.int64
-        strip = 0 if tables.strips is None else tables.strips.numel() // 2
-        time = 0 if tables.levels is None else _LEVELS.value * _TILE.value
-        self.copies = max(1, min(_MOST_COPIES, _SUMS_BYTES // (4 * (strip + time))))
-        both = grad.new_zeros(self.copies * (strip + time), dtype=dtype)
-        position, times = both.split([self.copies * strip, self.copies * time])
-        self.position = position.view(self.copies * _LINES.value, -1) if strip else None
-        self.time = times.view(self.copies, _LEVELS.value, -1) if time else None
-
-    def arguments(self, block: list[int] | None) -> tuple[Any, ...]:
-        """The kernel's arguments; `block` is its tile's shape if it uses TMA."""
-        if self.position is not None and block is not None and self.unit is None:
-            return describe(self.position, block), self.time, None
-        return self.position, self.time, self.unit
-
-    def fold(self, position: Tensor, time: Tensor, factor: float) -> None:
-        """Write the tables' gradients, times `factor`."""
-        if self.position is not None:
-            lines, width = _LINES.value, self.position.shape[1]
-            shape, strides = (self.copies, lines, width - lines), (lines * width, width + 1, 1)
-            diagonals = self.position.as_strided(shape, strides).sum((0, 1), dtype=self._exact())
-            self._clamp_into(position, diagonals, 3 * _TILE.value, factor)
-        if self.time is not None:
-            self._clamp_into(time, self.time.sum((0, 2), dtype=self._exact()), 0, factor)
-
-    def _exact(self) -> torch.dtype:
-        return torch.float32 if self.unit is None else torch.int64
-
-    def _clamp_into(self, table: Tensor, sums: Tensor, first: int, factor: float) -> None:
-        """`table` gets `sums[first:]`, and at its ends all that lies beyond them."""
-        end = first + table.shape[0]
-        sums[end - 1] = sums[end - 1 :].sum()
-        if first:
-            sums[first] = sums[: first + 1].sum()
-        torch.mul(sums[first:end], factor if self.unit is None else factor / self.unit, out=table)

@@ -9,13 +9,17 @@ import triton
 import triton.language as tl
 
 from .attention_bias import (
-    add_position_gradient,
     add_time_bias,
-    add_time_gradient,
     load_times,
     position_tile,
     sole_bucket,
     time_span,
+)
+from .attention_bias_grad import (
+    add_position_gradient,
+    add_time_gradient,
+    close_histogram,
+    open_histogram,
 )
 from .attention_mask import describe_row, keys_of, needs_mask, queries_of, tile_at, visible
 from .launch import Launcher
@@ -150,7 +154,10 @@ def query_kernel(
     q_tile = load_tile((q, q_item, q_head), *here, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
     if grad is not None:
         upstream = load_tile((grad, grad_item, grad_head), *here, QUERIES, WIDE_V, DV, ALIGN, TMA)
-        copy = tl.program_id(0) % copies.to(tl.int32)
+        copy, histogram = tl.program_id(0) % copies.to(tl.int32), 0
+    HOPPER: tl.constexpr = TMA and FAST and unit is None
+    if HOPPER and time_sums is not None:
+        histogram = open_histogram()
     result = tl.zeros([QUERIES, WIDE_V if grad is None else WIDE_QK], tl.float32)
     for step in range(walk[0]):
         key = tile_at(step, walk, KEYS, PLAIN)
@@ -180,11 +187,11 @@ def query_kernel(
             # With this product left in flight around the bias, ptxas would serialise them all.
             result = _pinned(result, FAST)
         if position_sums is not None:
-            add_position_gradient(
-                position_sums, copy, weights, key - corner, reach, unit, TMA and FAST
-            )
+            add_position_gradient(position_sums, copy, weights, key - corner, reach, unit, HOPPER)
         if time_sums is not None:
-            add_time_gradient(time_sums, copy, weights, sole, buckets, unit)
+            add_time_gradient(time_sums, copy, histogram, weights, sole, buckets, unit, HOPPER)
+    if HOPPER and time_sums is not None:
+        close_histogram(histogram, time_sums, copy)
     result *= scale if grad is None else 0.5 * alpha * scale
     store_tile((out, out_item, out_head), *here, result, DV if grad is None else DQK, ALIGN, TMA)
 
