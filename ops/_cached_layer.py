@@ -7,10 +7,10 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._attention import SPEC_SCHEMA, Spec, attend, check_spec, verify_spec
-from ._concat import concat
 from ._dropout import Dropout
 from ._layer import AUTOCAST, FORM_SCHEMA, WEIGHTS_SCHEMA, Layer, Weights, timed
 from ._library import define, only_needed
+from ._offsets import COPY
 
 
 class _Cache(NamedTuple):
@@ -50,13 +50,13 @@ def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, _Cache | None]:
     return layer, spec, cache
 
 
-def _fake(*args: Any) -> tuple[Tensor, ...]:
-    layer, spec, cache = _parse(args)
+def _new_cache(layer: Layer, spec: Spec, past: _Cache | None) -> _Cache:
+    """An unfilled cache with room for `past` and the new items."""
     x, total, index = layer.x, layer.x.shape[0], spec.offsets.dtype
-    if cache is not None:
-        total, index = total + cache.k.shape[0], torch.promote_types(index, cache.offsets.dtype)
-    return (
-        x.new_empty(x.shape),
+    if past is not None:
+        total += past.k.shape[0]
+        index = index if past.offsets.dtype == index else torch.int64
+    return _Cache(
         x.new_empty((total, layer.heads, layer.dqk), dtype=layer.dtype),
         x.new_empty((total, layer.heads, layer.dv), dtype=layer.dtype),
         x.new_empty(spec.offsets.shape, dtype=index),
@@ -64,34 +64,41 @@ def _fake(*args: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _extend(cache: _Cache, new: _Cache, kernel: str) -> _Cache:
-    if cache.timestamps.shape[1] != new.timestamps.shape[1]:
+def _fake(*args: Any) -> tuple[Tensor, ...]:
+    layer, spec, past = _parse(args)
+    return layer.x.new_empty(layer.x.shape), *_new_cache(layer, spec, past)
+
+
+def _extend(cache: _Cache, past: _Cache, k: Tensor, v: Tensor, spec: Spec, kernel: str) -> None:
+    """Fill each row of `cache` with that of `past`, then the new items."""
+    times = spec.timestamps
+    if past.timestamps.shape[1] != cache.timestamps.shape[1]:
         raise ValueError(
             "timestamps must be given in all calls on a cache or in none, got "
-            + ("a cache without them" if new.timestamps.shape[1] else "none now")
+            + ("none now" if times is None else "a cache without them")
         )
-    checks.verify_offsets("cache.offsets", cache.offsets, cache.k.shape[0])
-    sides = (cache.offsets, new.offsets, None, None, None, kernel)
-    k, offsets = concat(cache.k, new.k, *sides)
-    if new.timestamps.shape[1]:
-        times = concat(cache.timestamps.long(), new.timestamps, *sides)[0]
-    else:
-        times = new.timestamps.new_empty((k.shape[0], 0))
-    return _Cache(k, concat(cache.v, new.v, *sides)[0], offsets, times)
+    checks.verify_offsets("cache.offsets", past.offsets, past.k.shape[0])
+    checks.check_fits("cache.offsets", cache.offsets.dtype, cache.k.shape[0])
+    parts = [(cache.k, past.k, k), (cache.v, past.v, v)]
+    if times is not None:
+        parts.append((cache.timestamps, past.timestamps.long(), times.long()[:, None]))
+    for whole, *sides in parts:
+        backend = COPY.choose(kernel, whole)
+        backend.concat(whole, cache.offsets, *sides, past.offsets, spec.offsets, 0)
 
 
 def _run(*args: Any) -> tuple[Tensor, ...]:
     layer, spec, past = _parse(args)
-    x, offsets, times, candidates = layer.x, spec.offsets, spec.timestamps, args[-2]
-    verify_spec(spec, x.shape[0], x.shape[0])
+    offsets, times, candidates = spec.offsets, spec.timestamps, args[-2]
+    verify_spec(spec, layer.x.shape[0], layer.x.shape[0])
     out, uvqk = layer.project()
-    q, k, v = layer.qkv(uvqk)
-    column = offsets.new_empty((x.shape[0], 0)) if times is None else times[:, None]
-    new = _Cache(k, v, offsets, column.long())
-    if past is None:
-        cache = _Cache(*(part.clone(memory_format=torch.contiguous_format) for part in new))
+    (q, k, v), cache = layer.qkv(uvqk), _new_cache(layer, spec, past)
+    if past is not None:
+        _extend(cache, past, k, v, spec, layer.kernel)
     else:
-        cache = _extend(past, new, layer.kernel)
+        for part, new in zip(cache, (k, v, offsets, times), strict=True):
+            if new is not None:
+                part.view(new.shape).copy_(new)
     spec = spec._replace(
         offsets=cache.offsets,
         query_offsets=None if past is None else offsets,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from harness import DEVICE, assert_matches
+from harness import DEVICE, EVERY_KERNEL, assert_matches
 from jagged import JaggedTensor, export, use_kernel
 from jagged.modules import HSTUStack, KVCache, L2Layer
 from layers import FORMS, KERNELS, batch, make_layer, times_of
@@ -68,6 +68,17 @@ def test_empty_histories_and_batches(lengths):
     stack, history, candidates = make_stack(), timed(lengths), timed([n + 2 for n in lengths])
     scores = stack.score(stack.encode(*history)[1], *candidates)
     assert_same([scores], full_forward(stack, history, candidates)[1:])
+
+
+@pytest.mark.parametrize("kernel", EVERY_KERNEL)
+def test_int32_offsets_and_times_join_a_cache_with_int64_ones(kernel):
+    layer, history, (x, *times) = make_layer("paper"), timed([4, 2]), timed([1, 3])
+    narrow = JaggedTensor(x.values, x.offsets.int()), *(part.int() for part in times)
+    with use_kernel(kernel):
+        scores = layer.score(layer.encode(*history)[1], *narrow)
+    assert_matches(
+        scores.values, full_forward(layer, history, (x, *times))[1].values, torch.float32
+    )
 
 
 def test_a_cache_is_a_value():

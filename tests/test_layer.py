@@ -225,18 +225,22 @@ def test_stock_fx_leaves_optional_arguments_open():
 
 @pytest.mark.compiles
 def test_compiles_whole_with_dropout_and_checkpointing():
-    stack = HSTUStack([make_layer(dropout=0.3), make_layer("paper")])
+    stack, dropping = HSTUStack(map(make_layer, FORMS)), make_layer(dropout=0.3)
 
     def forward(x, *args):
-        return checkpoint(stack, x, *args, use_reentrant=False)
+        return [checkpoint(part, x, *args, use_reentrant=False) for part in (stack, dropping)]
 
     compiled = torch.compile(forward, fullgraph=True, dynamic=True, backend="aot_eager")
     for lengths in ([3, 0, 6], [4, 2, 5, 2]):
-        x, results = batch(lengths), []
-        for function in (compiled, stack):
-            torch.manual_seed(1)
-            results.append(step(stack, x, None, *times_of(x), forward=function))
-        assert_all_match(*results)
+        x = batch(lengths)
+        args = x, None, *times_of(x)
+        assert_all_match(step(stack, *args, forward=lambda *a: compiled(*a)[0]), step(stack, *args))
+        # A compiled graph draws other seeds than eager code. But the layer's addition to x is
+        # linear in this weight, so the two sums agree if the backward drops what the forward did.
+        out, weight = compiled(*args)[1].values, dropping.output_weight
+        (grad,) = torch.autograd.grad(out, weight, out - x.values)
+        assert_matches((grad * weight).sum(), (out - x.values).square().sum(), torch.float32)
+        assert not torch.equal(out, compiled(*args)[1].values)
 
 
 @pytest.mark.gpu

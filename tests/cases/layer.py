@@ -40,7 +40,9 @@ def layer_case(name, paper):
         uvqk = b.tensor(dim, projected) * dim**-0.5
         output = b.tensor(hidden if paper else 3 * hidden, dim) / 8
         if paper:
-            bias = b.tensor(301) / 4, b.tensor(129) / 4, times(b, b.total), times(b, b.total)
+            position = b.tensor(9) / 4
+            position[0] = -20  # Or this entry's gradient would sum the rounding of most pairs.
+            bias = position, b.tensor(129) / 4, times(b, b.total), times(b, b.total)
             return *first, uvqk, output, b.tensor(dim), *bias
         input_norm, output_norm = ((1 + b.tensor(n) / 4, b.tensor(n) / 4) for n in (dim, hidden))
         shift = b.tensor(projected)
