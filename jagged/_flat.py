@@ -14,6 +14,7 @@ from ._arithmetic import REFLECTED
 from ._tensor import JaggedTensor, is_jagged, wrap
 
 _JAGGED_ONLY = {"values", "offsets"} | set(dir(JaggedTensor)) - set(dir(Tensor))
+_KEEP_KIND = {"add", "sub", "mul", "truediv", "neg", "to", "detach", "bmm", "softmax"}
 
 
 def trace(
@@ -73,11 +74,18 @@ class _FoundJagged(BaseException):
 
 
 class _Undeclared(fx.Proxy):
-    """An argument without annotation: a tensor, until it is used as only a JaggedTensor can be."""
+    """An argument without annotation, or a value of the same kind made from it.
+
+    It is a tensor, until it is used as only a JaggedTensor can be.
+    """
+
+    def __init__(self, proxy: fx.Proxy, parameter: str) -> None:
+        super().__init__(proxy.node, proxy.tracer)
+        self._parameter = parameter
 
     def __getattr__(self, name: str) -> Any:
         if name in _JAGGED_ONLY and not name.startswith("_"):
-            raise _FoundJagged(self.node.target)
+            raise _FoundJagged(self._parameter)
         return super().__getattr__(name)
 
 
@@ -161,7 +169,7 @@ class _FlatTracer(fx.Tracer):
         if example is None or isinstance(example, (bool, str, torch.dtype)):
             return example
         if kind is _Undeclared:
-            return _Undeclared(self._placeholder(path, None).node, self)
+            return _Undeclared(self._placeholder(path, None), path)
         return self._placeholder(name, Tensor if isinstance(example, Tensor) else kind)
 
     def _placeholder(self, name: str, kind: Any) -> Any:
@@ -170,11 +178,15 @@ class _FlatTracer(fx.Tracer):
         return self.create_proxy("placeholder", name, (), {}, type_expr=kind)
 
     def create_proxy(self, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        name = target if kind == "call_method" else getattr(target, "__name__", "")
         # A Proxy on the left of an operator never defers to the right operand, as a tensor does.
         if len(args) == 2 and isinstance(args[0], fx.Proxy) and isinstance(args[1], JaggedTensor):
-            if kind == "call_function" and (method := REFLECTED.get(target.__name__)):
-                return getattr(args[1], method)(args[0])
-        return super().create_proxy(kind, target, args, *rest, **options)
+            if name in REFLECTED:
+                return getattr(args[1], REFLECTED[name])(args[0])
+        result = super().create_proxy(kind, target, args, *rest, **options)
+        if name in _KEEP_KIND and args and isinstance(args[0], _Undeclared):
+            return _Undeclared(result, args[0]._parameter)
+        return result
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return isinstance(module, self._leaves) or super().is_leaf_module(module, name)

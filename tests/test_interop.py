@@ -92,6 +92,26 @@ def test_a_traced_graph_takes_a_keyed_tensor_and_refuses_weights(torchrec):
             graph(keyed(torchrec, torch.rand(6)))
 
 
+def test_a_model_on_an_embedding_collection_traces(torchrec):
+    from torchrec.modules.embedding_configs import EmbeddingConfig
+    from torchrec.modules.embedding_modules import EmbeddingCollection
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            table = EmbeddingConfig(6, 4, "table", feature_names=["a", "b"])
+            self.embeddings = EmbeddingCollection([table], torch.device(DEVICE))
+
+        def forward(self, kjt: torchrec.KeyedJaggedTensor):
+            return JaggedTensor.from_torchrec(self.embeddings(kjt)["b"]).tail(2).to_torchrec()
+
+    model = Model()
+    graph = jagged.trace(model, leaf_modules=[EmbeddingCollection])
+    table = model.embeddings.embeddings["table"].weight
+    found = JaggedTensor.from_torchrec(graph(keyed(torchrec)))
+    testing.assert_close(found, [table[2:3], table[4:]])
+
+
 def test_torchrec_errors(torchrec):
     kjt = keyed(torchrec)
     a = jagged.from_keyed(kjt)["a"]

@@ -27,6 +27,7 @@ pytestmark = [
 # Compilers are slow, so on a CPU they get fewer subjects unless this variable is set.
 WIDE = DEVICE == "cuda" or os.environ.get("JAGGED_WIDE_TESTS") == "1"
 wide = pytest.mark.skipif(not WIDE, reason="needs a GPU or JAGGED_WIDE_TESTS=1")
+WITHIN_OTHERS = ("layer", "HSTULayer", "HSTUStack", "matmul", "sinkhorn")
 INFERENCE = [subject for subject in subjects.ALL if subject.name != "sampled_softmax"]
 
 
@@ -90,8 +91,7 @@ def test_a_flat_graph_traced_on_a_cpu_pickles_and_scripts(subject):
     assert_serves(subject, loaded, torch.jit.load(file, DEVICE), flat=True)
 
 
-# These subjects' operators are all compiled within others.
-@each([s for s in subjects.ALL if WIDE or s.name not in ("layer", "HSTULayer", "HSTUStack")])
+@each([subject for subject in subjects.ALL if WIDE or subject.name not in WITHIN_OTHERS])
 def test_compile(subject):
     assert_trains_without_recompiling(subject, "aot_eager")
 
@@ -120,7 +120,7 @@ def test_aten_forms(subject):
         assert_same(actual, module(*args), lengths)
 
 
-@each(INFERENCE if WIDE else subjects.named("RankingModel"))
+@each(INFERENCE if WIDE else subjects.named("HSTULayer"))
 def test_export_aten_only(subject):
     program = exported(subject, aten_only=True)
     assert not [node for node in program.graph.nodes if str(node.target).startswith("jagged.")]

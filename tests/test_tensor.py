@@ -135,6 +135,7 @@ def build(offsets):
         (lambda x: x + x.values, ValueError, r"one entry a row.*got \[4\]"),
         (lambda x: x + x.head(1).select([0]), ValueError, "a batch of 3 rows, got 1"),
         (lambda x: x + x.with_values(x.values[:, None]), ValueError, r"\[4\], got \[4, 1\]"),
+        (lambda x: torch.relu(x), TypeError, "relu must be given Tensors, got a JaggedTensor"),
         (lambda x: x + "1", TypeError, "unsupported operand"),
         (lambda x: x.concat([1]), TypeError, "other must be a JaggedTensor or a Tensor, got list"),
         (lambda x: x.head(-1), ValueError, "n must not be negative, got -1"),

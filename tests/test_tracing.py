@@ -37,7 +37,7 @@ def test_annotations_give_the_inputs_and_defaults_are_kept():
 
 
 def test_an_argument_without_annotation_is_jagged_if_it_is_used_so():
-    graph = jagged.trace(lambda x, weight, y: x.head(2).bmm(weight).sum() + y.values.sum())
+    graph = jagged.trace(lambda x, weight, y: (x * 2).bmm(weight).to_padded(2) + y.values.sum())
     assert parameters(graph) == ["x_values", "x_offsets", "weight", "y_values", "y_offsets"]
     with pytest.raises(TypeError, match="y must be annotated as a Tensor or a JaggedTensor"):
         jagged.trace(lambda x, y: x.concat(y))
