@@ -94,7 +94,9 @@ def train(model: NextItemModel, requests: Requests, epochs: int, graphs: bool) -
     def step(rows: Tensor, total: int) -> Tensor:
         optimizer.zero_grad()
         loss = model.loss(*requests.batch(rows, total), weights=rows < requests.count)
-        loss.backward()
+        # With one device, autograd's worker thread only adds to the host's cost.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
         optimizer.step()
         return loss.detach()
 
