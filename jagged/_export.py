@@ -24,10 +24,12 @@ def dynamic_sizes() -> Iterator[None]:
     By default torch compiles again for sizes 0 and 1, and when two sizes that were equal differ.
     """
     inductor: Any = importlib.import_module("torch._inductor.config")
+    # Inductor's choice of whether to pad a matmul would put a condition on the total.
+    options: dict[str, Any] = {"shape_padding": False}
     if torch.__version__ < "2.13":
         _mend_inductor_slices()
-    # Inductor's choice of whether to pad a matmul would put a condition on the total.
-    with _size_oblivious(True), inductor.patch(shape_padding=False):
+        options["triton.max_tiles"] = 1  # A grid of two axes divides by zero when one is empty.
+    with _size_oblivious(True), inductor.patch(options):
         yield
 
 

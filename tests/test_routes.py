@@ -141,7 +141,7 @@ def test_aot_inductor(name, aten_only, tmp_path):
     path = torch._inductor.aoti_compile_and_package(
         exported(subject, aten_only=aten_only),
         package_path=str(tmp_path / "model.pt2"),
-        inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},
+        inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0", "triton.max_tiles": 1},
     )
     assert_serves(subject, torch._inductor.aoti_load_package(path))
 

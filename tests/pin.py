@@ -1,0 +1,110 @@
+"""What releases promise: public names, signatures, operator schemas, and files that must load.
+
+After adding a name, an operator or a trailing parameter with a default, record it with
+
+    PYTHONPATH=. python tests/pin.py
+
+That refuses any other change to tests/pinned/api.txt, and writes only missing fixtures.
+"""
+
+import enum
+import inspect
+from pathlib import Path
+
+import torch
+
+import jagged
+from jagged import JaggedTensor, modules, ops, testing
+
+FOLDER = Path(__file__).parent / "pinned"
+API = FOLDER / "api.txt"
+OPERATORS = ("__call__", "__getitem__", "__iter__", "__len__", "__neg__")
+ARITHMETIC = [
+    f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")
+]
+MODELS = {
+    "ranking": lambda: modules.RankingModel(10, 10, 2, 4, num_layers=1, head_dim=4),
+    "next_item": lambda: modules.NextItemModel(10, 4, num_layers=1, head_dim=4, max_len=4),
+    "experts": lambda: modules.HyperConnection(modules.MixtureOfExperts(4, 4, 3), 4, 2),
+}
+
+
+def signature(function):
+    """The parameters and their defaults. Annotations may change, and print differently."""
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def describe(name, value):
+    if isinstance(value, enum.EnumMeta):
+        yield from (f"{name}.{member.name} = {member.value!r}" for member in value)
+        return
+    yield name + (signature(value) if callable(value) else "")
+    if inspect.isclass(value):
+        ours = [kind for kind in value.__mro__ if kind.__module__.startswith("jagged")]
+        for member in {member for kind in ours for member in vars(kind)}:
+            if not member.startswith("_") or member in (*OPERATORS, *ARITHMETIC):
+                yield from describe(f"{name}.{member}", getattr(value, member))
+
+
+def current_api():
+    lines = [str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("jagged::")]
+    for package in (jagged, ops, modules, testing):
+        for name in package.__all__:
+            lines += describe(f"{package.__name__}.{name}", getattr(package, name))
+    return sorted(lines)
+
+
+def extends(new, old):
+    """Whether a line of the API is an old one, perhaps with more parameters that have defaults."""
+    (new, _, new_result), (old, _, old_result) = new.partition(" -> "), old.partition(" -> ")
+    if new == old or not old.endswith(")") or not new.startswith(old[:-1]):
+        return new == old and new_result == old_result
+    added = new[len(old) - 1 : -1] if not old.endswith("()") else ", " + new[len(old) - 1 : -1]
+    first, *parameters = added.split(", ")
+    optional = all("=" in parameter or parameter == "*" for parameter in parameters)
+    return not first and optional and new_result == old_result
+
+
+def broken_promises(pinned, current):
+    return [old for old in pinned if not any(extends(new, old) for new in current)]
+
+
+def history():
+    return JaggedTensor.from_lengths(torch.tensor([7, 8, 9, 4]), [3, 0, 1])
+
+
+def arguments(name):
+    items = history()
+    return {
+        "ranking": (torch.tensor([[0], [1], [1]]), items, items, items.select([2, 0, 0])),
+        "next_item": (items, items * 1000, torch.full((3,), 10_000)),
+        "experts": (items.with_values(torch.arange(32.0).view(4, 2, 4).sin()),),
+    }[name]
+
+
+def fixtures():
+    """Yield each file's name and what it holds. The results are those of the day it was made."""
+    yield "tensor.pt", history()
+    for name, make in MODELS.items():
+        torch.manual_seed(0)
+        model = make().eval().requires_grad_(False)
+        yield f"{name}.pt", {"state": model.state_dict(), "result": model(*arguments(name))}
+        if name == "ranking":
+            yield "ranking_graph.pt", jagged.trace(model)
+
+
+def main():
+    pinned, current = API.read_text().splitlines() if API.exists() else [], current_api()
+    if broken := broken_promises(pinned, current):
+        raise SystemExit("These were removed or changed:\n" + "\n".join(broken))
+    FOLDER.mkdir(exist_ok=True)
+    API.write_text("\n".join(current) + "\n")
+    for name, content in fixtures():
+        if not (FOLDER / name).exists():
+            torch.save(content, FOLDER / name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The public API and saved files keep working. pin.py says how to record additions."""
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import pin
+from jagged import JaggedTensor, testing
+
+
+def load(name, **options):
+    return torch.load(pin.FOLDER / name, **options)
+
+
+def test_names_signatures_and_schemas_are_kept():
+    assert not pin.broken_promises(pin.API.read_text().splitlines(), pin.current_api())
+
+
+def test_additions_are_recorded():
+    added = set(pin.current_api()) - set(pin.API.read_text().splitlines())
+    assert not added, "run PYTHONPATH=. python tests/pin.py"
+
+
+def test_only_trailing_defaults_extend_a_signature():
+    for new in ("f(a, b=1)", "f(a, b=1, c=2)", "f(a, b=1, *, c=2)"):
+        assert pin.extends(new, "f(a, b=1)")
+    for new in ("f(a)", "f(a, b=12)", "f(a, b=1, *, c)", "f(a, c=2, b=1)", "g(a, b=1)"):
+        assert not pin.extends(new, "f(a, b=1)")
+    assert not pin.extends("f(Tensor a) -> (Tensor, Tensor)", "f(Tensor a) -> Tensor")
+
+
+def test_a_saved_tensor_loads():
+    testing.assert_close(load("tensor.pt", weights_only=True), pin.history())
+
+
+@pytest.mark.parametrize("name", pin.MODELS)
+def test_a_saved_state_dict_gives_the_same_results(name):
+    saved, model = load(f"{name}.pt", weights_only=True), pin.MODELS[name]().eval()
+    model.load_state_dict(saved["state"])
+    results = model(*pin.arguments(name)), saved["result"]
+    torch.testing.assert_close(*map(pytree.tree_leaves, results))
+
+
+def test_a_saved_graph_gives_the_same_results():
+    graph = load("ranking_graph.pt", weights_only=False)
+    found = JaggedTensor(*graph(*pytree.tree_leaves(pin.arguments("ranking"))))
+    testing.assert_close(found, load("ranking.pt")["result"])
