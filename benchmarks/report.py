@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
+_KINDS = {"time": "times", "one_thread": "one_thread", "memory": "memory", "error": "errors"}
 
 
 def collect(rows: list[Any], events: list[dict[str, Any]]) -> list[Result]:
@@ -14,13 +15,14 @@ def collect(rows: list[Any], events: list[dict[str, Any]]) -> list[Result]:
             "target": row.target,
             "memory_target": row.memory,
             "times": {},
+            "one_thread": {},
             "memory": {},
             "errors": {},
         }
         for row in rows
     }
     for event in events:
-        for field, kind in (("time", "times"), ("memory", "memory"), ("error", "errors")):
+        for field, kind in _KINDS.items():
             if field in event:
                 results[event["row"]][kind][event["entry"]] = event[field]
     return list(results.values())
@@ -36,6 +38,12 @@ def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:,.{int(value < 100)}f}"
 
 
+def _time(result: Result, entry: str) -> str:
+    """An entry's time, and in brackets that with the backward on the calling thread."""
+    alone = result["one_thread"].get(entry)
+    return _figure(result["times"].get(entry)) + ("" if alone is None else f" [{_figure(alone)}]")
+
+
 def table(results: list[Result]) -> str:
     lines = ["| Case | Ours, µs | Target | Floor | Peers |", "|---|--:|--:|--:|---|"]
     notes = []
@@ -44,10 +52,10 @@ def table(results: list[Result]) -> str:
         missed = ours is not None and target is not None and ours > target
         cells = [
             result["row"],
-            _figure(ours),
+            _time(result, "ours"),
             "" if target is None else f"{target:,}{' (missed)' * missed}",
             _figure(result["times"].get("floor")),
-            "; ".join(f"{name}: {_figure(time)}" for time, name in peers(result)),
+            "; ".join(f"{name}: {_time(result, name)}" for _, name in peers(result)),
         ]
         lines.append(f"| {' | '.join(cells)} |")
         if result["memory"]:

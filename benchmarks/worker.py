@@ -92,6 +92,10 @@ def measure(row: Row, library: str, warm: bool) -> None:
         if library == "ours":
             check((bench.checked or call)(), bench.expected())
         report(row=row.name, entry=name, time=microseconds(call, row.wall))
+        if DEVICE == "cuda" and re.search("backward|training step$", row.name):
+            # Waking autograd's thread can cost the host more than a short backward costs the GPU.
+            with torch.autograd.set_multithreading_enabled(False):
+                report(row=row.name, entry=name, one_thread=microseconds(call, row.wall))
         if row.memory is not None:
             report(row=row.name, entry=name, memory=peak_mebibytes(call))
     if library == "ours" and bench.moved and not warm:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 import pyarrow.dataset as pads
+
 from log_columns import Choices, Column, LogError, count_known_names, find_columns
 
 # CSV parsers split on one character, so "::" is swapped for this one before parsing.

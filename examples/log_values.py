@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
 from log_columns import Column
 
 _MISSING = r"^(|NA|N/A|n/a|#N/A|<NA>|NaN|nan|NaT|NULL|null|None|\\N)$"

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+
 from log_columns import USUAL_NAMES, LogError
 from log_formats import read_columns
 from log_values import parse_ids, parse_ratings, parse_times

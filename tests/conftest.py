@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -34,6 +35,9 @@ def speed_up_interpreter():
         patched.clear()
         return launch(*args, **kwargs)
 
+    # It also computes a test for overflow at each int32 operation, which it never asserts.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 

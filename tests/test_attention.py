@@ -25,7 +25,10 @@ def test_masks_in_any_combination(kernel, causal, data):
         max_attn_len=data.draw(st.sampled_from([0, 1, 20, 70]), "max_attn_len"),
         contextual_len=data.draw(st.sampled_from([0, 1, 5, 45]), "contextual_len"),
     )
-    lengths = [data.draw(st.integers(60, 170), "long"), data.draw(st.integers(0, 6), "short")]
+    lengths = [
+        data.draw(st.integers(60, 170 if DEVICE == "cuda" else 110), "long"),
+        data.draw(st.integers(0, 6), "short"),
+    ]
     check(case, kernel, Batch(lengths, (4,), seed=data.draw(st.integers(0, 99), "seed")))
 
 
@@ -53,6 +56,12 @@ def test_bursts_of_events_whose_tiles_lie_in_one_bucket(dtype, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_bias_gradients_in_deterministic_mode(dtype, deterministic):
     check(attention_case("bias", BIAS), Kernel.TRITON, Batch([70, 3], (8,), dtype))
+
+
+@both_kernels
+def test_a_nan_row_spoils_only_the_table_entries_that_it_reads(kernel):
+    batch = Batch([3, 5, 2], (16,), torch.float16, nan_row=1)
+    check(attention_case("bias", BIAS, heads=1, causal=False), kernel, batch)
 
 
 @pytest.mark.gpu

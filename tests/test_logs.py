@@ -4,12 +4,13 @@ import gzip
 from datetime import UTC, datetime
 from pathlib import Path
 
-import logs
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+import logs
 
 MOVIELENS = Path(__file__).resolve().parents[2] / "shared/data/ml-latest-small/ratings.csv"
 T = 1_700_000_000

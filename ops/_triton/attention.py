@@ -33,10 +33,10 @@ _HOPPER = {
     ("dq", 128, False): _Tiles(64, 64, 4, 2),
     ("dkv", 128, False): _Tiles(32, 64, 4, 3),
     ("out", 64, True): _Tiles(64, 32, 4, 3),
-    ("dq", 64, True): _Tiles(64, 32, 4, 2),
+    ("dq", 64, True): _Tiles(64, 32, 4, 3),
     ("dkv", 64, True): _Tiles(32, 64, 4, 3),
     ("out", 128, True): _Tiles(64, 64, 4, 2),
-    ("dq", 128, True): _Tiles(64, 32, 4, 2),
+    ("dq", 128, True): _Tiles(64, 32, 4, 3),
     ("dkv", 128, True): _Tiles(32, 64, 4, 3),
 }
 

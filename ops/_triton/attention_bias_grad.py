@@ -20,7 +20,7 @@ from .launch import Launcher, cdiv
 from .tiles import describe
 
 _GROUP = tl.constexpr(4)  # Buckets whose gradients are summed together
-_LEVELS = tl.constexpr(160)  # Room for the buckets and a last group, in whole warps
+_LEVELS = tl.constexpr(TIME_BUCKETS + _GROUP.value - 1)
 _SUMS_BYTES = 2**23  # Copies of the sums spread the atomic additions, and should stay in the cache.
 _MOST_COPIES = 8
 _FOLD_BLOCK = 32
@@ -41,39 +41,14 @@ def add_position_gradient(
     distance: tl.tensor,
     reach: tl.tensor,
     unit: tl.tensor,
-    HOPPER: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     line, column, width = strip_window(distance, reach)
     line += copy * STRIP_LINES
-    if HOPPER:
+    if TMA:
         sums.atomic_add([line, column], tile)
     else:
         _add(sums + strip_places(line, column, width, tile.shape[0], tile.shape[1]), tile, unit)
-
-
-@triton.jit
-def open_histogram() -> tl.tensor:
-    """The address of zeroed sums in shared memory: for each bucket, one for each lane of a warp."""
-    # Whole kilobytes keep Triton's own shared memory, which follows, aligned for TMA.
-    text: tl.constexpr = "{.shared .align 1024 .b32 sums[5120]; mov.u32 $0, sums;}"
-    histogram = tl.inline_asm_elementwise(text, "=r", [], tl.int32, False, 1)
-    for part in tl.static_range(_LEVELS // 32):
-        places = histogram + 4 * (part * 1024 + tl.arange(0, 1024))
-        tl.inline_asm_elementwise("st.shared.b32 [$1], 0;", "=r,r", [places], tl.int32, False, 1)
-    tl.debug_barrier()
-    return histogram
-
-
-@triton.jit
-def close_histogram(histogram: tl.tensor, sums: tl.tensor, copy: tl.tensor) -> None:
-    tl.debug_barrier()
-    for part in tl.static_range(_LEVELS // 32):
-        entries = part * 1024 + tl.arange(0, 1024)
-        found = tl.inline_asm_elementwise(
-            "ld.shared.f32 $0, [$1];", "=f,r", [histogram + 4 * entries], tl.float32, False, 1
-        )
-        places = sums + copy * (_LEVELS * TILE) + entries // 32 * TILE + entries % 32
-        tl.atomic_add(places, found, found != 0, sem="relaxed")
 
 
 @triton.jit
@@ -85,25 +60,16 @@ def _sum_of(tile: tl.tensor, buckets: tl.tensor, bucket: tl.tensor) -> tl.tensor
 def add_time_gradient(
     sums: tl.tensor,
     copy: tl.tensor,
-    histogram: tl.tensor,
     tile: tl.tensor,
     sole: tl.tensor,
     buckets: tl.tensor,
     unit: tl.tensor,
-    HOPPER: tl.constexpr,
 ) -> None:
-    """Add each entry of the tile to the `histogram`, or to one of `sums[copy, its bucket]`."""
+    """Add each line of the tile, bucket by bucket, to `sums[copy, bucket, line]`."""
     places = sums + copy * (_LEVELS * TILE) + tl.arange(0, tile.shape[0])
+    # Triton would not pipeline the caller's loop if the one below stood directly inside it.
     if sole >= 0:
         _add(places + sole * TILE, tl.sum(tile, 1), unit)
-    elif HOPPER:
-        # This needs each entry to be in one thread alone, as it is with 64 lines on 4 warps.
-        text: tl.constexpr = (
-            "{.reg .b32 a; mov.u32 a, %laneid; mad.lo.s32 a, a, 4, $1; red.shared.add.f32 [a], $2;}"
-        )
-        tl.inline_asm_elementwise(
-            text, "=r,r,f", [histogram + 128 * buckets, tile], tl.int32, False, 1
-        )
     else:
         group = places[:, None] + tl.arange(0, _GROUP)[None, :] * TILE
         for first in range(tl.min(buckets), tl.max(buckets) + 1, _GROUP):
@@ -177,7 +143,7 @@ class Sums:
             self.time = grad.new_zeros((self.copies, _LEVELS.value, TILE.value), dtype=dtype)
 
     def arguments(self, block: list[int] | None) -> tuple[Any, ...]:
-        """The kernel's arguments; `block` is its tile's shape if it may use Hopper's paths."""
+        """The kernel's arguments; `block` is its tile's shape if it may add by TMA."""
         if self.position is not None and block is not None and self.unit is None:
             return describe(self.position, block), self.time, None
         return self.position, self.time, self.unit

@@ -15,12 +15,7 @@ from .attention_bias import (
     sole_bucket,
     time_span,
 )
-from .attention_bias_grad import (
-    add_position_gradient,
-    add_time_gradient,
-    close_histogram,
-    open_histogram,
-)
+from .attention_bias_grad import add_position_gradient, add_time_gradient
 from .attention_mask import describe_row, keys_of, needs_mask, queries_of, tile_at, visible
 from .launch import Launcher
 from .rows import find_tile, row_bounds
@@ -154,10 +149,7 @@ def query_kernel(
     q_tile = load_tile((q, q_item, q_head), *here, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
     if grad is not None:
         upstream = load_tile((grad, grad_item, grad_head), *here, QUERIES, WIDE_V, DV, ALIGN, TMA)
-        copy, histogram = tl.program_id(0) % copies.to(tl.int32), 0
-    HOPPER: tl.constexpr = TMA and FAST and unit is None
-    if HOPPER and time_sums is not None:
-        histogram = open_histogram()
+        copy = tl.program_id(0) % copies.to(tl.int32)
     result = tl.zeros([QUERIES, WIDE_V if grad is None else WIDE_QK], tl.float32)
     for step in range(walk[0]):
         key = tile_at(step, walk, KEYS, PLAIN)
@@ -181,17 +173,22 @@ def query_kernel(
             i = _opaque(corner, FAST) + tl.arange(0, QUERIES)[:, None]
             j = key + tl.arange(0, KEYS)[None, :]
             weights = tl.where(visible(i, j, row, CAUSAL, PLAIN), weights, 0.0)
+        if position_sums is not None or time_sums is not None:
+            # Past the row's end, 0 times a NaN would reach table entries that the row never read.
+            if (corner + QUERIES > length) | (key + KEYS > length):
+                lines = _opaque(corner, FAST) + tl.arange(0, QUERIES)[:, None]
+                inside = (lines < length) & (key + tl.arange(0, KEYS)[None, :] < length)
+                weights = tl.where(inside, weights, 0.0)
         other = v_tile if grad is None else k_tile
         result = tl.dot(weights.to(other.dtype), other, result, input_precision=PRECISION)
         if strips is not None or levels is not None:
             # With this product left in flight around the bias, ptxas would serialise them all.
             result = _pinned(result, FAST)
         if position_sums is not None:
-            add_position_gradient(position_sums, copy, weights, key - corner, reach, unit, HOPPER)
+            BY_TMA: tl.constexpr = TMA and FAST and unit is None
+            add_position_gradient(position_sums, copy, weights, key - corner, reach, unit, BY_TMA)
         if time_sums is not None:
-            add_time_gradient(time_sums, copy, histogram, weights, sole, buckets, unit, HOPPER)
-    if HOPPER and time_sums is not None:
-        close_histogram(histogram, time_sums, copy)
+            add_time_gradient(time_sums, copy, weights, sole, buckets, unit)
     result *= scale if grad is None else 0.5 * alpha * scale
     store_tile((out, out_item, out_head), *here, result, DV if grad is None else DQK, ALIGN, TMA)
 

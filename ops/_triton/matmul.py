@@ -14,9 +14,9 @@ from .launch import (
     alignment,
     cdiv,
     dot_precision,
+    is_hopper,
     power_of_two,
     processors,
-    is_hopper,
 )
 from .rows import find_row, find_tile, row_bounds
 from .tiles import describe, load_tile, row_descriptor, store_tile, suits_tma, unit_step
