@@ -1,4 +1,4 @@
-"""A `Case` describes one op; the suites that loop over `cases.ALL` then hold it to every promise."""
+"""A `Case` describes one op; the suites that loop over `cases.ALL` hold it to every promise."""
 
 import dataclasses
 import itertools
@@ -31,7 +31,7 @@ class Case:
 
 
 class Batch:
-    """Seeded inputs for rows of these lengths. It remembers which tensors are offsets or indices."""
+    """Seeded inputs for rows of these lengths. It remembers its offsets and indices."""
 
     def __init__(
         self, lengths, dims=(3,), dtype=torch.float32, index=torch.int64, seed=0, nan_row=None

@@ -52,7 +52,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     assert [path.name for path in site.iterdir() if not path.suffix] == ["jagged"]
     script = (
         "import torch, jagged, jagged.modules\n"
-        "print(jagged.__file__, jagged.JaggedTensor.from_lengths(torch.ones(3), [2, 1]).sum().tolist())"
+        "jt = jagged.JaggedTensor.from_lengths(torch.ones(3), [2, 1])\n"
+        "print(jagged.__file__, jt.sum().tolist())"
     )
     env = {**os.environ, "PYTHONPATH": str(site)}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=site, env=env, text=True)
