@@ -88,10 +88,10 @@ def _concat_outputs(
     if dims != other_dims:
         checks.check_shape(names[1].values, right, "total", *dims)
     checks.check_dtype(names[1].values, right, left)
+    if batch is None:
+        length = (len_left or 0) + (len_right or 0)
+        batch = (total_left + total_right) // length if length else 0
     if offsets_left is None or offsets_right is None:
-        if batch is None:
-            length = left_rows + right_rows
-            batch = (total_left + total_right) // length if length else 0
         _check_dense(names[0], left_rows, batch, total_left)
         _check_dense(names[1], right_rows, batch, total_right)
     # The joined offsets are int32 only if all that were given are.

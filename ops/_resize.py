@@ -134,7 +134,7 @@ to_padded = define(
     _to_padded,
     _to_padded_fake,
     backward=_backward,
-    save=lambda ctx, inputs, output: _save(ctx, *inputs[:2], None, *inputs[4:]),
+    save=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], None, *inputs[4:]),
 )
 
 
@@ -250,7 +250,7 @@ _unpack_operator = define(
     _unpack,
     _unpack_fake,
     backward=_backward,
-    save=lambda ctx, inputs, output: _save(ctx, *inputs[:2], None, *inputs[3:]),
+    save=lambda ctx, inputs, output: _save(ctx, inputs[0], inputs[1], None, *inputs[3:]),
 )
 
 

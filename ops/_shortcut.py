@@ -49,7 +49,7 @@ class Shortcut:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             function: Any = type(f"jagged_{operator._opname}_", (torch.autograd.Function,), methods)
             # `Function.apply` only adds what `torch.func` needs, and that never comes this way.
-            self._run_with_grad = super(torch.autograd.Function, function).apply
+            self._run_with_grad = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         self._allowed = [
             (*_PLAIN.get(name, ()), *[type(None)] * optional)
             for name, optional in map(schema_type, operator._schema.arguments)

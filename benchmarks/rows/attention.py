@@ -40,7 +40,8 @@ def attention(
         arguments = (longest, options["alpha"], *inputs, jt.offsets)
         return timed(partial(triton_hstu_mha, *arguments, sort_by_length=True))
 
-    ours = partial(ops.hstu_attention, *inputs[:3], jt.offsets, **options)
+    q, k, v = inputs[:3]
+    ours = partial(ops.hstu_attention, q, k, v, jt.offsets, **options)
     forwards, tensors = {"forward": (1, 4), "backward": (2.5, 7), "both": (3.5, 11)}[passes]
     return Bench(
         timed(ours),

@@ -1,6 +1,8 @@
 """Concat, split, L2, padding and unpadding."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,32 +40,35 @@ def join(op: str, workload: str, width: int, dtype: torch.dtype = DTYPE) -> Benc
     most, offsets = (int(counts.max()), int(more.max())), (a.offsets, b.offsets)
     totals = len(a.values), len(b.values)
     context = CONTEXT if "l2" in op else 0
+    ours: Callable[..., Any]
+    plain: tuple[object, ...]
+    multirow: tuple[object, ...]
     if op == "concat":
         ours = partial(ops.concat_2D_jagged, a.values, b.values, *most, *offsets)
     elif op == "l2 concat":
         sides = (most[0], a.values, a.offsets, most[1], b.values, b.offsets)
         ours = partial(ops.hstu_concat_l2_embeddings, *sides, context)
     elif op == "split":
-        ours = partial(ops.split_2D_jagged, 0, whole, *most, *offsets, total_len_left=totals[0])  # type: ignore[assignment]
+        ours = partial(ops.split_2D_jagged, 0, whole, *most, *offsets, total_len_left=totals[0])
     else:
         ours = partial(
             ops.hstu_split_l2_embeddings, 0, whole, *offsets, context, total_l2_len=totals[1]
-        )  # type: ignore[assignment]
+        )
     if "concat" in op:
         name, args = "triton_concat_2D_jagged", (a.values, b.values)
         plain, multirow = (*args, *most, *offsets), (*args, *offsets, *most)
     else:
         name = "triton_split_2D_jagged"
-        plain = multirow = (whole, *totals, *most, *offsets)  # type: ignore[assignment]
-    peers = {"gr": partial(_gr, name, sum(most), *plain, context)}
+        plain = multirow = (whole, *totals, *most, *offsets)
+    peers: dict[str, Callable[[], Call]] = {"gr": partial(_gr, name, sum(most), *plain, context)}
     if not context:
         peers["gr multirow"] = partial(_gr, f"{name}_multirow", sum(most), *multirow)
     if DEVICE == "cpu":
-        peers = {"fbgemm": lambda: partial(ours, kernel=Kernel.FBGEMM)}  # type: ignore[dict-item]
+        peers = {"fbgemm, as our back end": lambda: partial(ours, kernel=Kernel.FBGEMM)}
         if op == "concat":
-            peers["torch cat of the same bytes"] = lambda: partial(torch.cat, [a.values, b.values])  # type: ignore[assignment]
+            peers["torch cat of the same bytes"] = lambda: partial(torch.cat, [a.values, b.values])
     other = Kernel.PYTORCH if DEVICE == "cuda" else Kernel.FBGEMM
-    return Bench(ours, partial(ours, kernel=other), 2 * size(whole), peers=dict(peers))
+    return Bench(ours, partial(ours, kernel=other), 2 * size(whole), peers=peers)
 
 
 def _kept(jt: JaggedTensor, longest: int) -> torch.Tensor:
@@ -113,7 +118,7 @@ def pack(workload: str, width: int) -> Bench:
     return Bench(ours, lambda: jt.values, 2 * size(jt.values), peers=peers)
 
 
-_OPS = {
+_OPS: dict[str, Callable[..., Bench]] = {
     **{op: partial(join, op) for op in ("concat", "split", "l2 concat", "l2 split")},
     "to_padded": to_padded,
     "from_padded": from_padded,
@@ -124,7 +129,7 @@ _OPS = {
 def _row(
     op: str, workload: str, width: int, target: float | None = None, suite: str = "table"
 ) -> Row:
-    build = partial(_OPS[op], workload, width)  # type: ignore[arg-type]
+    build = partial(_OPS[op], workload, width)
     return Row(f"{op} {workload} d{width}", build, target, suite, wall=workload == "serving")
 
 

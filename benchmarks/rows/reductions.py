@@ -1,6 +1,7 @@
 """Row maths and the grouped lookups."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -80,7 +81,9 @@ def grouped(name: str, groups: int, count: int, slots: int, hot: bool = False) -
     )
 
 
-def row(name: str, target: float | None, suite: str, build: object, *arguments: object) -> Row:
+def row(
+    name: str, target: float | None, suite: str, build: Callable[..., Bench], *arguments: object
+) -> Row:
     return Row(name, functools.partial(build, *arguments), target, suite)
 
 

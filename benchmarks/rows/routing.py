@@ -18,12 +18,12 @@ def choices(tokens: int) -> Tensor:
     return scores.topk(TOP_K).indices.to(DEVICE)
 
 
-def layout(tokens: int) -> list[Tensor]:
+def layout(tokens: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`indices`, `bin_ids`, `bins` and `padded_bins`."""
     bin_ids, indices = choices(tokens).flatten().sort(stable=True)
     counts = torch.bincount(bin_ids, minlength=EXPERTS)
     padded = (counts + BLOCK - 1) // BLOCK * BLOCK
-    return [x.int() for x in (indices, bin_ids, counts.cumsum(0), padded.cumsum(0))]
+    return indices.int(), bin_ids.int(), counts.cumsum(0).int(), padded.cumsum(0).int()
 
 
 def megablocks() -> ModuleType:
@@ -42,7 +42,9 @@ def gather(tokens: int, width: int) -> Bench:
     return Bench(ours, lambda: ours(Kernel.PYTORCH), size(x, ours()), peers={"megablocks": peer})
 
 
-def scatter_arguments(tokens: int, width: int, grad: bool) -> tuple:
+def scatter_arguments(
+    tokens: int, width: int, grad: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int]:
     plan = layout(tokens)
     x, weights = random(int(plan[3][-1]), width, grad=grad), random(tokens * TOP_K, grad=grad)
     return x, *plan[:2], weights, *plan[2:], TOP_K

@@ -223,6 +223,10 @@ def running_total(lengths: Tensor) -> Tensor:
     return offsets
 
 
+def _offsets_or_length(rows: Tensor | int) -> tuple[Tensor | None, int]:
+    return (None, rows) if isinstance(rows, int) else (rows.contiguous(), 0)
+
+
 def concat(
     whole: Tensor,
     offsets: Tensor | None,
@@ -242,12 +246,8 @@ def concat(
     if whole.ndim != 2 or whole.dtype not in _NATIVE:
         whole, left, right = _matrix(whole), _matrix(left), _matrix(right)
     (total, width), left_total = whole.shape, left.shape[0]
-    left_offsets, left_len = (
-        (None, left_rows) if type(left_rows) is int else (left_rows.contiguous(), 0)
-    )  # type: ignore[union-attr]
-    right_offsets, right_len = (
-        (None, right_rows) if type(right_rows) is int else (right_rows.contiguous(), 0)
-    )  # type: ignore[union-attr]
+    left_offsets, left_len = _offsets_or_length(left_rows)
+    right_offsets, right_len = _offsets_or_length(right_rows)
     (stride, step), (left_stride, left_step) = whole.stride(), left.stride()
     right_stride, right_step = right.stride()
     items, across, constants = _tiling(width, whole.element_size())
