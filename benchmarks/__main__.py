@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,19 @@ def work(library: str, mode: str, suites: list[str], names: list[str]) -> list[d
     return events
 
 
+def time_rows(wanted: dict[str, list[str]], args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Time each library's rows, with nothing else running."""
+    events = []
+    for library, names in wanted.items():
+        if args.warm:
+            with ThreadPoolExecutor(args.warm) as pool:
+                shares = [names[n :: args.warm] for n in range(args.warm)]
+                list(pool.map(partial(work, library, "warm", args.suite), shares))
+        print(f"Timing {len(names)} rows on {library}", file=sys.stderr)
+        events += work(library, "time", args.suite, names)
+    return events
+
+
 def main() -> None:
     args = parse()
     os.environ["BENCHMARK_DEVICE"] = "cpu" if "cpu" in args.suite else "cuda"
@@ -67,18 +81,13 @@ def main() -> None:
     names = [row.name for row in rows if args.ratings or "movielens" not in row.name]
     if not names:
         sys.exit(f"no row of {' or '.join(args.suite)} matches {args.pattern!r}")
-    if args.warm:
-        with ThreadPoolExecutor(args.warm) as pool:
-            shares = [names[n :: args.warm] for n in range(args.warm)]
-            list(pool.map(lambda share: work("ours", "warm", args.suite, share), shares))
-    events = work("ours", "time", args.suite, names)
+    events = time_rows({"ours": names}, args)
     wanted: dict[str, list[str]] = {}
     for event in events:
         for library in event.get("libraries", ()):
             if args.peers is None or library in args.peers:
                 wanted.setdefault(library, []).append(event["row"])
-    for library, its_rows in wanted.items():
-        events += work(library, "time", args.suite, its_rows)
+    events += time_rows(wanted, args)
     results = report.collect([row for row in rows if row.name in names], events)
     print(report.table(results))
     if args.json:

@@ -1,29 +1,34 @@
 """Every op, on every back end, against its loop oracle: forward and backward."""
 
+import itertools
+import random
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import cases
-from harness import LAYOUTS, Batch, check, each_kernel, float_dtypes
+from harness import DEVICE, LAYOUTS, Batch, check, each_kernel, float_dtypes
 from jagged import Kernel, testing
 
 COPIES = [case for case in cases.ALL if case.copies]
 DIMS = [(), (1,), (3,), (16,), (50,), (2, 2, 2)]
 
 
+def forms(case, kernel):
+    """Choices of dims, dtype, index dtype and layout. Where each costs a compile, a case has 12."""
+    every = [*itertools.product(DIMS, float_dtypes(kernel), [torch.int64, torch.int32], LAYOUTS)]
+    compiles = DEVICE == "cuda" and kernel == Kernel.TRITON
+    return random.Random(case.name).sample(every, 12) if compiles else every
+
+
 @each_kernel(cases.ALL)
 @given(data=st.data())
 def test_random_batches(case, kernel, data):
-    batch = Batch(
-        data.draw(testing.lengths(max_batch_size=5, max_length=70), "lengths"),
-        data.draw(st.sampled_from(DIMS), "dims"),
-        data.draw(st.sampled_from(float_dtypes(kernel)), "dtype"),
-        data.draw(st.sampled_from([torch.int64, torch.int32]), "index"),
-        data.draw(st.integers(0, 99), "seed"),
-    )
-    layout = data.draw(st.sampled_from(LAYOUTS), "layout")
+    lengths = data.draw(testing.lengths(max_batch_size=5, max_length=70), "lengths")
+    *form, layout = data.draw(st.sampled_from(forms(case, kernel)), "form")
+    batch = Batch(lengths, *form, data.draw(st.integers(0, 99), "seed"))
     check(case, kernel, batch, layout, sized=data.draw(st.booleans(), "sized"))
 
 

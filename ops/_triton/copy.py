@@ -143,15 +143,7 @@ def _resize_kernel(
     `size` is the total of a jagged source, or the length of a dense one.
     """
     first, items, columns = _tile(WIDTH, ITEMS, COLUMNS)
-    if target is None:
-        # One 64-bit division for the tile: one for each item would cost more than the copy.
-        row = first // target_len
-        ahead = tl.minimum((row + 1) * target_len - first, ITEMS).to(tl.int32)
-        beyond = tl.arange(0, ITEMS) - ahead
-        further = tl.where(beyond < 0, 0, 1 + beyond // tl.minimum(target_len, ITEMS).to(tl.int32))
-        rows = tl.minimum(row + further, batch - 1).to(tl.int32)
-    else:
-        rows = find_rows(first, batch, target, None, 0, ITEMS)
+    rows = find_rows(first, batch, target, None, target_len, ITEMS)
     place = items - row_start(rows + LEFT, target, None, target_len, 1)
     if picks is not None:
         rows = tl.load(picks + rows)
