@@ -72,6 +72,14 @@ def test_every_tiling(size, dtype, extras):
     check(attention_case("sizes", extras), Kernel.TRITON, Batch([333, 0, 64], (size,), dtype))
 
 
+@pytest.mark.parametrize(("heads", "size"), [(4, 8), (6, 32), (3, 64)])
+def test_heads_that_share_a_program(heads, size):
+    lengths = [200, 0, 65] if DEVICE == "cuda" else [40, 0, 3]
+    check(
+        attention_case("heads", BIAS, heads), Kernel.TRITON, Batch(lengths, (size,), torch.float16)
+    )
+
+
 @both_kernels
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_time_buckets_are_exact_at_their_edges(kernel, dtype):
@@ -80,18 +88,22 @@ def test_time_buckets_are_exact_at_their_edges(kernel, dtype):
     gaps = torch.cat([edges - 1 - margins, edges + margins, torch.tensor([0, 2**62])])
     buckets = (gaps.double().clamp(min=1).log() / 0.301).floor().clamp(max=128)
     q = torch.zeros(len(gaps), 1, 1, device=DEVICE, dtype=dtype)
+    table = torch.arange(129.0, device=DEVICE, requires_grad=True)
     now = torch.full_like(gaps, 1_700_000_001, device=DEVICE)
     out = ops.hstu_attention(
         *(q, q, q + 1, torch.tensor([0, len(gaps)], device=DEVICE)),
         num_targets=torch.tensor([len(gaps)], device=DEVICE),  # Each item sees only itself.
         alpha=1.0,
         scale=1.0,
-        time_bias=torch.arange(129.0, device=DEVICE),
+        time_bias=table,
         timestamps=now,
         query_times=now + gaps.to(DEVICE),
         kernel=kernel,
     )
-    assert_matches(out.flatten(), torch.nn.functional.silu(buckets), dtype)
+    exact = torch.arange(129, dtype=torch.float64, requires_grad=True)
+    expected = torch.nn.functional.silu(exact[buckets.long()])
+    assert_matches(out.flatten(), expected, dtype)
+    assert_matches(*torch.autograd.grad([out.sum(), expected.sum()], [table, exact]), dtype)
 
 
 @both_kernels

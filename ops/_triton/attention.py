@@ -1,5 +1,6 @@
 """HSTU attention on Triton: tile sizes and launches."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from .._backend import interpreting
 from . import attention_bias as bias
 from .attention_bias_grad import Sums
 from .attention_kernels import key_kernel, query_kernel
-from .launch import Launcher, alignment, dot_precision, is_hopper, power_of_two
-from .tiles import describe, descriptors, unit_step
+from .launch import KNOWN_TRITON, Launcher, alignment, dot_precision, is_hopper, power_of_two
+from .tiles import descriptors, unit_step
 
 MAX_HEAD_SIZE = 256
 
@@ -23,8 +24,8 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-# By pass, head size and bias. Triton waits for each product before it goes on, so these are small
-# enough for several programs to share a multiprocessor and fill each other's waits.
+# By pass, the width of a program's heads together, and bias. Triton waits for each product before
+# it goes on, so these are small enough for several programs to share a multiprocessor.
 _HOPPER = {
     ("out", 64, False): _Tiles(64, 64, 4, 3),
     ("dq", 64, False): _Tiles(64, 64, 4, 2),
@@ -32,19 +33,23 @@ _HOPPER = {
     ("out", 128, False): _Tiles(128, 64, 4, 2),
     ("dq", 128, False): _Tiles(64, 64, 4, 2),
     ("dkv", 128, False): _Tiles(32, 64, 4, 3),
-    ("out", 64, True): _Tiles(64, 32, 4, 3),
+    ("out", 64, True): _Tiles(64, 64, 4, 2),
     ("dq", 64, True): _Tiles(64, 32, 4, 3),
     ("dkv", 64, True): _Tiles(32, 64, 4, 3),
     ("out", 128, True): _Tiles(64, 64, 4, 2),
     ("dq", 128, True): _Tiles(64, 32, 4, 3),
-    ("dkv", 128, True): _Tiles(32, 64, 4, 3),
+    ("dkv", 128, True): _Tiles(64, 64, 4, 2),
 }
+_THREE_PROGRAMS = 168  # The registers a thread at which three programs fit a multiprocessor
 
 
 def _tiles(task: str, like: Tensor, width: int, biased: bool) -> _Tiles:
     if like.dtype == torch.float32:
-        size = 32 if width <= 128 else 16
-        return _Tiles(size, size, 4, 2 if width <= 64 else 1)
+        # Sides stay below 64. From there Hopper's products take the split operands from registers
+        # that the loop keeps, which ptxas 12.8 overwrites.
+        if width > 128:
+            return _Tiles(16, 16, 4, 1)
+        return _Tiles(16, 32, 2, 2) if task == "dkv" else _Tiles(32, 16, 2, 2)
     if not is_hopper(like):
         return _Tiles(64, 64, 4, 2) if width <= 64 else _Tiles(32, 32, 4, 2 if width <= 128 else 1)
     if width > 128:
@@ -70,7 +75,11 @@ class _Problem:
         self.batch = spec.offsets.shape[0] - 1
         self.reach = 0 if spec.position_bias is None else spec.position_bias.shape[0] // 2
         self.biased = spec.position_bias is not None or spec.time_bias is not None
-        fast = q.dtype != torch.float32 and not interpreting()
+        self.half, precision = q.dtype != torch.float32, dot_precision(q.dtype)
+        if not self.half and precision == "ieee" and max(dqk, dv) <= 128:
+            precision = (
+                "tf32x3"  # Three TF32 products are as accurate as one in float32, and faster.
+            )
         self.rows = [None if x is None else x.contiguous() for x in spec[:3]]
         self.tables = bias.prepare(spec, self.reach, q, k)
         masks = (spec.max_attn_len, spec.contextual_len)
@@ -84,50 +93,69 @@ class _Problem:
             "WIDE_V": self.widths[dv],
             "CAUSAL": spec.causal,
             "PLAIN": spec.causal and spec.num_targets is None and not any(masks),
-            "FAST": fast,
-            "PRECISION": dot_precision(q.dtype),
+            "ASM": KNOWN_TRITON and not interpreting(),
+            "FAST": self.half and not interpreting(),
+            "PRECISION": precision,
         }
 
-    def run(self, task: str, *tensors: Tensor, sums: Sums | None = None) -> None:
-        """Run the pass "out" on (out), "dq" on (dq, grad), or "dkv" on (grad, dk, dv)."""
-        tiles = _tiles(task, self.q, max(self.widths.values()), self.biased)
-        down, across = tiles[:2]
-        tensors = (self.q, self.k, self.v, *tensors)
-        heights = (down, across, across, down, *(across if task == "dkv" else down,) * 2)
-        operands, tma = descriptors(
-            *((x, heights[place], self.widths[x.shape[2]]) for place, x in enumerate(tensors)),
-            wanted=self.q.dtype != torch.float32,
-        )
-        strides = [stride for x in tensors for stride in x.stride()[:2]]
-        kernel: Launcher = query_kernel
-        tiled, block, extra = self.q, [down, across], []
-        if task == "dkv":
-            kernel, tiled, block = key_kernel, self.k, [across, down]
-        elif sums is not None:
-            # The interpreter lacks TMA's atomic addition.
-            operands += sums.arguments(block if tma and not interpreting() else None)
-            extra = [sums.copies]
-        else:
-            absent = 5 - len(tensors)
-            operands, extra = operands + [None] * (absent + 3), [0, 0] * absent + [1]
-        strips: Any = self.tables.strips
-        if tma and strips is not None:
-            strips = describe(strips, block)
+    def _launch(
+        self,
+        kernel: Launcher,
+        tiles: _Tiles,
+        programs: int,
+        streamed: tuple[int, int],
+        tensors: list[Any],
+        sums: tuple[Any, ...] = (),
+        **constants: Any,
+    ) -> None:
+        """`streamed` has the places among `tensors` of the two that the kernel's loop reads."""
+        strides = [n for x in tensors for n in ((0, 0) if x is None else x.stride()[:2])]
+        height = tiles.queries if kernel is key_kernel else tiles.keys
+        operands = [(tensors[n], height, self.widths[tensors[n].shape[2]]) for n in streamed]
+        (tensors[streamed[0]], tensors[streamed[1]]), tma = descriptors(*operands, wanted=self.half)
         kernel(
-            (tiled.shape[0] // block[0] + self.batch) * self.heads,
-            *(*self.rows, strips, *self.tables[1:], *operands, *self.scalars, *strides, *extra),
-            QUERIES=down,
-            KEYS=across,
+            programs,
+            *(*self.rows, *self.tables, *tensors, *sums, *self.scalars, *strides),
+            QUERIES=tiles.queries,
+            KEYS=tiles.keys,
             ALIGN=alignment(*strides),
             TMA=tma,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **self.constants,
+            **constants,
         )
+
+    def over_queries(self, out: Tensor, grad: Tensor | None, sums: Sums | None) -> None:
+        """Write the attention, or given `grad` the gradient of q."""
+        tuned, width = self.half and is_hopper(self.q), max(self.widths.values())
+        # Narrow heads share a program, and with it the work on the bias.
+        group = math.gcd(self.heads, max(128 // max(width, 32), 1)) if tuned and self.biased else 1
+        tiles = _tiles("out" if grad is None else "dq", self.q, group * width, self.biased)
+        tight = tuned and sums is not None and group * width <= 64
+        rounded = tuned and sums is not None and sums.unit is None and not interpreting()
+        self._launch(
+            query_kernel,
+            tiles,
+            (self.q.shape[0] // tiles.queries + self.batch) * (self.heads // group),
+            (1, 2),
+            [self.q, self.k, self.v, out, grad],
+            (None, None, None, 1)
+            if sums is None
+            else (sums.position, sums.time, sums.unit, sums.copies),
+            GROUP=group,
+            BY_WARP=rounded and tiles.queries == 16 * tiles.warps,
+            maxnreg=_THREE_PROGRAMS if tight else None,
+        )
+
+    def over_keys(self, grad: Tensor, dk: Tensor, dv: Tensor) -> None:
+        tiles = _tiles("dkv", self.q, max(self.widths.values()), self.biased)
+        programs = (self.k.shape[0] // tiles.keys + self.batch) * self.heads
+        self._launch(key_kernel, tiles, programs, (0, 3), [self.q, self.k, self.v, grad, dk, dv])
 
 
 def forward(out: Tensor, q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> None:
-    _Problem(q, k, v, spec).run("out", out)
+    _Problem(q, k, v, spec).over_queries(out, None, None)
 
 
 def backward(
@@ -135,8 +163,8 @@ def backward(
 ) -> None:
     dq, dk, dv, position, time = grads
     problem, grad = _Problem(q, k, v, spec), unit_step(grad)
-    problem.run("dkv", grad, dk, dv)
-    sums = Sums(problem.tables, grad, v) if problem.biased else None
-    problem.run("dq", dq, grad, sums=sums)
+    problem.over_keys(grad, dk, dv)
+    sums = Sums(problem.tables, problem.reach, grad, v) if problem.biased else None
+    problem.over_queries(dq, grad, sums)
     if sums is not None:
         sums.fold(position, time, 0.5 * spec.scale)

@@ -1,7 +1,7 @@
 """The learned position and time bias inside attention's kernels.
 
-Position bias depends on `j - i` alone, so every tile of it is a window of one *strip*: a few dozen
-lines, each the table moved on by one place. A kernel loads that window as it loads keys.
+Position bias depends on `j - i` alone. Its table gets a margin at each end, so that a tile clamps
+its corner once and reads every pair's entry at a fixed distance from there.
 
 Time bias is looked up pair by pair, without a logarithm. A time is the sum of two float32s. The
 top bits of a gap's float32 name a *cell*, a quarter of a doubling, in which at most one bucket
@@ -24,41 +24,28 @@ from .launch import Launcher, cdiv
 
 _BUCKETS = tl.constexpr(TIME_BUCKETS)
 _BUCKET_WIDTH = tl.constexpr(BUCKET_WIDTH)
-_CELLS = tl.constexpr(2048)
+_CELLS = tl.constexpr(320)
+_LEVELS_SIZE = tl.constexpr(512)  # The cells' entries, the time table, and room to spare
+_TIME_UNIT = tl.constexpr(4.0)  # Gaps of 1 to 2**64 then leave cell 0 to a gap of 0.
 _CELL_BITS = tl.constexpr(21)  # The bits of a float32 below its cell
 _CELL_SIZE = tl.constexpr(2**_CELL_BITS.value)
 _RUN = tl.constexpr(32)  # Items whose earliest and latest time are kept together
 TILE = tl.constexpr(64)  # No side of a biased tile is longer.
-STRIP_LINES = tl.constexpr(TILE.value + 8)
+_MARGIN = tl.constexpr(2 * TILE.value)
 _BLOCK = 512
-_STRIP_BLOCK = 4096
-
-
-@triton.jit
-def strip_window(distance: tl.tensor, reach: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where a tile whose corner is at `distance` lies in a strip, and the strip's width."""
-    margin = reach.to(tl.int32) + TILE
-    place = tl.minimum(tl.maximum(distance, -margin), margin) + 2 * TILE + margin
-    line = -place & 7  # Moving down a diagonal keeps the window's start on 16 bytes.
-    return line, (place + line) // 8 * 8, (margin // 4 + 1) * 8 + 5 * TILE
-
-
-def strip_width(reach: int) -> int:
-    return ((reach + TILE.value) // 4 + 1) * 8 + 5 * TILE.value
 
 
 @triton.jit
 def _cell_entries() -> tl.tensor:
     """For each cell, what to add to a gap's bits so that the top ones become its bucket."""
-    bits = tl.arange(0, _CELLS) << _CELL_BITS
-    size = bits & 0x7FFFFFFF
-    least = tl.minimum(tl.maximum(size, 0x3F800000), 0x5F800000)  # From 1 to 2**64
+    cells = tl.arange(0, _LEVELS_SIZE)
+    bits = tl.where(cells == 0, 0, (cells + _LEVELS_SIZE) << _CELL_BITS)
+    least = tl.maximum(bits.to(tl.float32, bitcast=True).to(tl.float64) / _TIME_UNIT, 1.0)
     width = tl.full([], _BUCKET_WIDTH, tl.float64)
-    log = tl.log(least.to(tl.float32, bitcast=True).to(tl.float64))
-    bucket = tl.minimum(tl.floor(log / width), _BUCKETS - 1)
-    edge = tl.ceil(tl.exp((bucket + 1) * width)).to(tl.float32).to(tl.int32, bitcast=True)
-    carry = tl.where(bucket < _BUCKETS - 1, tl.maximum(size - edge + _CELL_SIZE, 0), 0)
-    return (bucket.to(tl.int32) << _CELL_BITS) + carry - bits
+    bucket = tl.minimum(tl.floor(tl.log(least) / width), _BUCKETS - 1)
+    edge = (tl.ceil(tl.exp((bucket + 1) * width)) * _TIME_UNIT).to(tl.float32)
+    carry = tl.maximum(bits - edge.to(tl.int32, bitcast=True) + _CELL_SIZE, 0)
+    return (bucket.to(tl.int32) << _CELL_BITS) + tl.where(bucket < _BUCKETS - 1, carry, 0) - bits
 
 
 @triton.jit
@@ -74,10 +61,15 @@ def _time_at(
     return time + tl.load(query_times + (index - keys), index >= keys, other=0).to(tl.int64)
 
 
+@triton.jit
+def _word(part: tl.tensor) -> tl.tensor:
+    return part.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
 @Launcher
 def _prepare_kernel(
     levels: tl.tensor,
-    strips: tl.tensor,
+    positions: tl.tensor,
     times: tl.tensor,
     position_bias: tl.tensor,
     time_bias: tl.tensor,
@@ -86,27 +78,21 @@ def _prepare_kernel(
     reach: tl.int64,
     keys: tl.int64,
     queries: tl.int64,
-    strip_size: tl.int64,
     BLOCK: tl.constexpr,
-    STRIP_BLOCK: tl.constexpr,
 ) -> None:
-    """A program fills one block of each of: the strip and its mirror, the levels, the times."""
+    """A program fills one block of the positions and of the times; the first, the levels too."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     if position_bias is not None:
-        width = strip_window(0, reach)[2]
-        places = tl.program_id(0).to(tl.int64) * STRIP_BLOCK + tl.arange(0, STRIP_BLOCK)
-        line, column = places.to(tl.int32) // width, places.to(tl.int32) % width
-        distance = column - line % STRIP_LINES - (reach + 3 * TILE)
-        distance = tl.where(line < STRIP_LINES, distance, -distance)
-        distance = tl.minimum(tl.maximum(distance, -reach), reach)
-        entry = tl.load(position_bias + reach + distance, places < strip_size)
-        tl.store(strips + places, 0.5 * entry.to(tl.float32), places < strip_size)
+        entry = tl.load(position_bias + tl.minimum(tl.maximum(index - _MARGIN, 0), 2 * reach))
+        tl.store(positions + index, 0.5 * entry.to(tl.float32), index <= 2 * (reach + _MARGIN))
     if time_bias is not None:
         if tl.program_id(0) == 0:
-            tl.store(levels + tl.arange(0, _CELLS), _cell_entries())
-            level = 0.5 * tl.load(time_bias + index, index < _BUCKETS).to(tl.float32)
-            tl.store(levels + _CELLS + index, level.to(tl.int32, bitcast=True), index < _BUCKETS)
-        if tl.program_id(0).to(tl.int64) * BLOCK >= keys + queries:
+            cells = tl.arange(0, _LEVELS_SIZE)
+            buckets = tl.minimum(tl.maximum(cells - _CELLS, 0), _BUCKETS - 1)
+            level = (0.5 * tl.load(time_bias + buckets).to(tl.float32)).to(tl.int32, bitcast=True)
+            tl.store(levels + cells, tl.where(cells < _CELLS, _cell_entries(), level))
+        total = keys + queries + TILE
+        if tl.program_id(0).to(tl.int64) * BLOCK >= total:
             return
         time = _time_at(index, timestamps, query_times, keys, queries)
         earliest, latest = time, time
@@ -116,29 +102,28 @@ def _prepare_kernel(
             earliest = tl.minimum(earliest, tl.min(later, 1))
             latest = tl.maximum(latest, tl.max(later, 1))
         high = time.to(tl.float32)
-        low = (time - high.to(tl.int64)).to(tl.float32).to(tl.int32, bitcast=True)
-        both = high.to(tl.uint32, bitcast=True).to(tl.int64) | (low.to(tl.int64) << 32)
-        live = index < keys + queries
-        tl.store(times + index, both, live)
-        tl.store(times + (keys + queries) + 2 * index, earliest, live)
-        tl.store(times + (keys + queries) + 2 * index + 1, latest, live)
+        low = (time - high.to(tl.int64)).to(tl.float32)
+        both = _word(high * _TIME_UNIT) | (_word(low * _TIME_UNIT) << 32)
+        tl.store(times + index, both, index < total)
+        tl.store(times + total + 2 * index, earliest, index < total)
+        tl.store(times + total + 2 * index + 1, latest, index < total)
 
 
 @triton.jit
 def load_times(clock: tl.tensor, first: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """`SIZE` times of a row from `first` on. Past the row, its last time repeats.
+    """`SIZE` times of a row from `first` on. Those past the row meet only zeros.
 
-    A `clock` is `(times, keys + queries, the row's first time, its number of times)`.
+    A `clock` is `(times, keys + queries + TILE, the row's first time, its number of times)`.
     """
-    times, _, start, count = clock
-    return tl.load(times + start + tl.minimum(first + tl.arange(0, SIZE), count - 1))
+    times, _, start, _ = clock
+    return tl.load(times + (start + first) + tl.arange(0, SIZE))
 
 
 @triton.jit
 def time_span(
     clock: tl.tensor, first: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Bounds on the `load_times` of these arguments."""
+    """Bounds on the row's times among the `load_times` of these arguments."""
     times, total, start, count = clock
     extremes = times + total + 2 * (start + tl.maximum(tl.minimum(first, count - 1), 0))
     earliest, latest = tl.load(extremes, count > 0), tl.load(extremes + 1, count > 0)
@@ -154,29 +139,47 @@ def _part(times: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _look_up(table: tl.tensor, index: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
-    if ASM:
-        # A `tl.load` would get a layout of its own, and the tile a trip through shared memory.
-        base = table.to(tl.int64)
-        text: tl.constexpr = "{.reg .b64 a; mad.wide.s32 a, $1, 4, $2; ld.global.nc.b32 $0, [a];}"
-        return tl.inline_asm_elementwise(text, "=r,r,l", [index, base], tl.int32, True, 1)
-    else:
-        return tl.load(table + index)
+def load_levels(levels: tl.tensor) -> tl.tensor:
+    return tl.load(levels + tl.arange(0, _LEVELS_SIZE))
 
 
 @triton.jit
-def _buckets(levels: tl.tensor, gaps: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
+def share_levels(loaded: tl.tensor) -> tl.tensor:
+    """Put what `load_levels` gave in shared memory, and return its address there."""
+    # Whole kilobytes keep Triton's own shared memory, which follows, aligned for TMA.
+    text: tl.constexpr = "{.shared .align 1024 .b32 levels[512]; mov.u32 $0, levels;}"
+    address = tl.inline_asm_elementwise(text, "=r", [], tl.int32, False, 1)
+    cells = tl.arange(0, _LEVELS_SIZE)
+    entries = [address + 4 * cells, loaded]
+    tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", entries, tl.int32, False, 1)
+    text_after: tl.constexpr = "bar.sync 0; mov.u32 $0, $1;"
+    return tl.inline_asm_elementwise(text_after, "=r,r", [address], tl.int32, False, 1)
+
+
+@triton.jit
+def _look_up(levels: tl.tensor, index: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
+    """Entry `FIRST + index` of `levels`: a pointer, or an address from `share_levels`."""
+    if levels.dtype.is_ptr():
+        return tl.load(levels + FIRST + index)
+    else:
+        operands = [levels + 4 * FIRST, 4 * index]
+        text: tl.constexpr = "{.reg .b32 a; add.s32 a, $1, $2; ld.shared.b32 $0, [a];}"
+        return tl.inline_asm_elementwise(text, "=r,r,r", operands, tl.int32, True, 1)
+
+
+@triton.jit
+def _buckets(levels: tl.tensor, gaps: tl.tensor) -> tl.tensor:
     bits = gaps.to(tl.int32, bitcast=True)
-    cells = (gaps.to(tl.uint32, bitcast=True) >> _CELL_BITS).to(tl.int32)
-    return (_look_up(levels, cells, ASM) + bits) >> _CELL_BITS
+    entries = _look_up(levels, (bits >> _CELL_BITS) & (_LEVELS_SIZE - 1), 0)
+    return ((entries + bits) >> _CELL_BITS) & 255  # The mask drops the gap's sign.
 
 
 @triton.jit
 def sole_bucket(levels: tl.tensor, asked: tl.tensor, made: tl.tensor) -> tl.tensor:
     """The bucket of all gaps between two `time_span`s, or -1 if they may differ."""
     least, most = asked[0] - made[1], asked[1] - made[0]
-    bucket = _buckets(levels, most.to(tl.float32), False)
-    same = _buckets(levels, least.to(tl.float32), False) == bucket
+    bucket = _buckets(levels, most.to(tl.float32) * _TIME_UNIT)
+    same = _buckets(levels, least.to(tl.float32) * _TIME_UNIT) == bucket
     return tl.where(same & ((least >= 0) | (most <= 0)), bucket, -1)
 
 
@@ -188,52 +191,52 @@ def add_time_bias(
     lines: tl.tensor,
     clock: tl.tensor,
     first: tl.tensor,
-    ASM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Add half the bias between the times `lines` and `clock`'s from `first`; give the buckets."""
     if sole >= 0:
-        half += tl.load(levels + _CELLS + sole).to(tl.float32, bitcast=True)
+        half += _look_up(levels, sole, _CELLS).to(tl.float32, bitcast=True)
         buckets = tl.zeros(half.shape, tl.int32)  # Not read: `sole` says it all.
     else:
         down, across = lines[:, None], load_times(clock, first, half.shape[1])[None, :]
         gaps = (_part(down, 0) - _part(across, 0)) + (_part(down, 32) - _part(across, 32))
-        buckets = _buckets(levels, gaps, ASM)
-        half += _look_up(levels + _CELLS, buckets, ASM).to(tl.float32, bitcast=True)
+        buckets = _buckets(levels, gaps)
+        half += _look_up(levels, buckets, _CELLS).to(tl.float32, bitcast=True)
     return half, buckets
 
 
 @triton.jit
-def strip_places(
-    line: tl.tensor, column: tl.tensor, width: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    return (line + tl.arange(0, LINES))[:, None] * width + (column + tl.arange(0, COLUMNS))[None, :]
+def near(distance: tl.tensor, reach: tl.tensor) -> tl.tensor:
+    """A tile's `distance` from the diagonal, held where all its pairs are just beyond `reach`."""
+    limit = reach.to(tl.int32) + TILE
+    return tl.minimum(tl.maximum(distance, -limit), limit)
 
 
 @triton.jit
 def position_tile(
-    strips: tl.tensor,
+    positions: tl.tensor,
     distance: tl.tensor,
     reach: tl.tensor,
-    MIRROR: tl.constexpr,
-    LINES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TMA: tl.constexpr,
+    lines: tl.tensor,
+    columns: tl.tensor,
+    ASM: tl.constexpr,
 ) -> tl.tensor:
-    """Half the position bias of a tile whose first column is `distance` after its first line."""
-    line, column, width = strip_window(distance, reach)
-    line += MIRROR * STRIP_LINES
-    if TMA:
-        return strips.load([line, column]).to(tl.float32)
+    """Half the position bias of the pairs whose `j - i` is `distance + line + column`."""
+    corner = positions + (reach.to(tl.int32) + _MARGIN + near(distance, reach))
+    places = corner + lines[:, None] + columns[None, :]
+    if ASM:
+        # A `tl.load` would get a layout of its own, and the tile a trip through shared memory.
+        text: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
+        return tl.inline_asm_elementwise(text, "=f,l", [places.to(tl.int64)], tl.float32, True, 1)
     else:
-        return tl.load(strips + strip_places(line, column, width, LINES, COLUMNS)).to(tl.float32)
+        return tl.load(places)
 
 
 class Tables(NamedTuple):
     """The bias in the forms that kernels read."""
 
-    strips: Tensor | None = None  # The strip, then its mirror image
+    positions: Tensor | None = None  # The position table between its margins
     levels: Tensor | None = None  # The cells' entries, then the bits of the time table
-    times: Tensor | None = None  # The keys' times, the queries', then each run's extremes
+    times: Tensor | None = None  # The keys' times, the queries', a spare tile, then runs' extremes
 
 
 def prepare(spec: Spec, reach: int, q: Tensor, k: Tensor) -> Tables:
@@ -241,19 +244,15 @@ def prepare(spec: Spec, reach: int, q: Tensor, k: Tensor) -> Tables:
     if position is None and time is None:
         return Tables()
     keys, queries = k.shape[0], q.shape[0]
-    levels = q.new_empty(_CELLS.value + TIME_BUCKETS, dtype=torch.int32)
-    strips = times = None
-    if position is not None:
-        dtype = torch.float32 if q.dtype == torch.float32 else torch.float16
-        strips = q.new_empty((2 * STRIP_LINES.value, strip_width(reach)), dtype=dtype)
-    if time is not None:
-        times = q.new_empty(3 * (keys + queries), dtype=torch.int64)
-    size = 0 if strips is None else strips.numel()
+    entries = 0 if position is None else 2 * (reach + _MARGIN.value) + 1
+    total = 0 if time is None else keys + queries + TILE.value
+    levels = q.new_empty(_LEVELS_SIZE.value, dtype=torch.int32)
+    positions = q.new_empty(entries, dtype=torch.float32) if entries else None
+    times = q.new_empty(3 * total, dtype=torch.int64) if total else None
     _prepare_kernel(
-        max(cdiv(size, _STRIP_BLOCK), 0 if times is None else cdiv(keys + queries, _BLOCK)),
-        *(levels, strips, times, position, time, *clocks, reach, keys, queries, size),
+        cdiv(max(entries, total), _BLOCK),
+        *(levels, positions, times, position, time, *clocks, reach, keys, queries),
         BLOCK=_BLOCK,
-        STRIP_BLOCK=_STRIP_BLOCK,
         num_warps=8,
     )
-    return Tables(strips, None if time is None else levels, times)
+    return Tables(positions, levels if total else None, times)

@@ -1,13 +1,12 @@
 """The gradients of attention's bias tables, which the dq pass adds up as it goes.
 
-A tile of the logits' gradient is added whole to its window of a strip of sums, whose diagonals are
-folded into the position table afterwards. For the time table, its entries are sorted into buckets.
+A tile of the logits' gradient is summed along its diagonals for the position table, and bucket by
+bucket for the time table. The results are added atomically to one of many copies of the sums, which
+a last kernel folds into the tables.
 
 In deterministic mode all terms are added in fixed point, times `unit`, which gives the same bits
 in any order.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -15,14 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from .._attention import TIME_BUCKETS
-from .attention_bias import STRIP_LINES, TILE, Tables, strip_places, strip_window
+from .attention_bias import TILE, Tables, near
 from .launch import Launcher, cdiv
-from .tiles import describe
+from .warp_sums import WARP_GROUP, add_all, add_by_bucket
 
 _GROUP = tl.constexpr(4)  # Buckets whose gradients are summed together
-_LEVELS = tl.constexpr(TIME_BUCKETS + _GROUP.value - 1)
-_SUMS_BYTES = 2**23  # Copies of the sums spread the atomic additions, and should stay in the cache.
-_MOST_COPIES = 8
+_LEVELS = tl.constexpr(TIME_BUCKETS + WARP_GROUP - 1)
+_MARGIN = tl.constexpr(3 * TILE.value)  # Sums kept beyond each end of the position table
+_SUMS_BYTES = 2**22  # Copies of the sums spread the atomic additions, and should stay in the cache.
+_MOST_COPIES = 256
 _FOLD_BLOCK = 32
 
 
@@ -41,19 +41,25 @@ def add_position_gradient(
     distance: tl.tensor,
     reach: tl.tensor,
     unit: tl.tensor,
-    TMA: tl.constexpr,
 ) -> None:
-    line, column, width = strip_window(distance, reach)
-    line += copy * STRIP_LINES
-    if TMA:
-        sums.atomic_add([line, column], tile)
-    else:
-        _add(sums + strip_places(line, column, width, tile.shape[0], tile.shape[1]), tile, unit)
+    """Add the diagonals of a tile whose first column is `distance` after its first line."""
+    PARTS: tl.constexpr = tile.shape[0] // 16
+    COLUMNS: tl.constexpr = tile.shape[1]
+    # Rotating each line by its number stands the diagonals upright. Some wrap around.
+    columns = tl.arange(0, COLUMNS)
+    ahead = tl.arange(0, 16)[None, :, None] + columns[None, None, :]
+    parts = tile.reshape(PARTS, 16, COLUMNS)
+    upright = tl.gather(parts, tl.broadcast_to(ahead % COLUMNS, parts.shape), 2)
+    middle = reach + _MARGIN
+    places = sums + (copy * (2 * middle + 1) + middle + near(distance, reach))
+    places += columns[None, :] - 16 * tl.arange(0, PARTS)[:, None]
+    _add(places, tl.sum(tl.where(ahead < COLUMNS, upright, 0.0), 1), unit)
+    _add(places - COLUMNS, tl.sum(tl.where(ahead < COLUMNS, 0.0, upright), 1), unit)
 
 
 @triton.jit
 def _sum_of(tile: tl.tensor, buckets: tl.tensor, bucket: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(buckets == bucket, tile, 0.0), 1)
+    return tl.sum(tl.where(buckets == bucket, tile, 0.0))
 
 
 @triton.jit
@@ -64,18 +70,25 @@ def add_time_gradient(
     sole: tl.tensor,
     buckets: tl.tensor,
     unit: tl.tensor,
+    HALF: tl.constexpr,
 ) -> None:
-    """Add each line of the tile, bucket by bucket, to `sums[copy, bucket, line]`."""
-    places = sums + copy * (_LEVELS * TILE) + tl.arange(0, tile.shape[0])
-    # Triton would not pipeline the caller's loop if the one below stood directly inside it.
-    if sole >= 0:
-        _add(places + sole * TILE, tl.sum(tile, 1), unit)
+    """Add each entry of the tile to its bucket's sum.
+
+    `HALF` is None, or a 16-bit type in which `warp_sums` may take the tile.
+    """
+    sums += copy * _LEVELS
+    if HALF is not None:
+        if sole >= 0:
+            add_all(sums + sole, tile)
+        else:
+            add_by_bucket(sums, tile, buckets, HALF)
+    elif sole >= 0:
+        _add(sums + sole, tl.sum(tile), unit)
     else:
-        group = places[:, None] + tl.arange(0, _GROUP)[None, :] * TILE
         for first in range(tl.min(buckets), tl.max(buckets) + 1, _GROUP):
             even = tl.join(_sum_of(tile, buckets, first), _sum_of(tile, buckets, first + 2))
             odd = tl.join(_sum_of(tile, buckets, first + 1), _sum_of(tile, buckets, first + 3))
-            _add(group + first * TILE, tl.join(even, odd).reshape(group.shape), unit)
+            _add(sums + first + tl.arange(0, _GROUP), tl.join(even, odd).reshape(_GROUP), unit)
 
 
 @Launcher
@@ -87,11 +100,7 @@ def _fold_kernel(
     before: tl.int64,
     count: tl.int64,
     copies: tl.int64,
-    copy_stride: tl.int64,
-    line_stride: tl.int64,
-    step: tl.int64,
     factor: tl.float32,
-    LINES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program writes one block of the table, each entry the sum of one of `count` columns.
@@ -106,14 +115,10 @@ def _fold_kernel(
     for block in range(begin, end, BLOCK):
         columns = block + tl.arange(0, BLOCK)
         parts = tl.zeros([128, BLOCK], sums.dtype.element_ty)
-        for top in range(0, copies * LINES, 128):
+        for top in range(0, copies, 128):
             lines = top + tl.arange(0, 128)[:, None]
-            places = (
-                lines // LINES * copy_stride + lines % LINES * line_stride + columns[None, :] * step
-            )
-            parts += tl.load(
-                sums + places, (lines < copies * LINES) & (columns < end)[None, :], other=0
-            )
+            mask = (lines < copies) & (columns < end)[None, :]
+            parts += tl.load(sums + lines * count + columns[None, :], mask, other=0)
         owners = tl.minimum(tl.maximum(columns - before, 0), size - 1)
         result += tl.sum(
             tl.where(entries[:, None] == owners[None, :], tl.sum(parts, 0)[None, :], 0), 1
@@ -126,7 +131,7 @@ def _fold_kernel(
 class Sums:
     """Where the dq pass adds the tables' gradients."""
 
-    def __init__(self, tables: Tables, grad: Tensor, v: Tensor) -> None:
+    def __init__(self, tables: Tables, reach: int, grad: Tensor, v: Tensor) -> None:
         self.unit = self.position = self.time = None
         dtype = torch.float32
         if torch.are_deterministic_algorithms_enabled():
@@ -135,35 +140,17 @@ class Sums:
             terms = grad.shape[1] * (grad.shape[0] + 1) * (v.shape[0] + 1)
             self.unit = 2.0**61 / min(terms, 2**40) / (grads * values).clamp(min=1e-18)
             dtype = torch.int64
-        width = 1 if tables.strips is None else tables.strips.shape[1]
-        self.copies = max(1, min(_MOST_COPIES, _SUMS_BYTES // (4 * STRIP_LINES.value * width)))
-        if tables.strips is not None:
-            self.position = grad.new_zeros((self.copies * STRIP_LINES.value, width), dtype=dtype)
+        width = 2 * (reach + _MARGIN.value) + 1
+        self.copies = max(1, min(_MOST_COPIES, _SUMS_BYTES // (4 * width)))
+        if tables.positions is not None:
+            self.position = grad.new_zeros((self.copies, width), dtype=dtype)
         if tables.levels is not None:
-            self.time = grad.new_zeros((self.copies, _LEVELS.value, TILE.value), dtype=dtype)
-
-    def arguments(self, block: list[int] | None) -> tuple[Any, ...]:
-        """The kernel's arguments; `block` is its tile's shape if it may add by TMA."""
-        if self.position is not None and block is not None and self.unit is None:
-            return describe(self.position, block), self.time, None
-        return self.position, self.time, self.unit
+            self.time = grad.new_zeros((self.copies, _LEVELS.value), dtype=dtype)
 
     def fold(self, position: Tensor, time: Tensor, factor: float) -> None:
         """Write the tables' gradients, times `factor`."""
-        if self.position is not None:
-            lines, width, size = STRIP_LINES.value, self.position.shape[1], position.shape[0]
-            _fold_kernel(
-                cdiv(size, _FOLD_BLOCK),
-                *(position, self.position, self.unit, size, 3 * TILE.value, width - lines),
-                *(self.copies, lines * width, width + 1, 1, factor),
-                LINES=lines,
-                BLOCK=_FOLD_BLOCK,
-            )
-        if self.time is not None:
-            _fold_kernel(
-                cdiv(TIME_BUCKETS, _FOLD_BLOCK),
-                *(time, self.time, self.unit, TIME_BUCKETS, 0, TIME_BUCKETS),
-                *(self.copies, self.time.stride(0), 1, TILE.value, factor),
-                LINES=TILE.value,
-                BLOCK=_FOLD_BLOCK,
-            )
+        for table, sums, before in ((position, self.position, _MARGIN.value), (time, self.time, 0)):
+            if sums is not None:
+                (size,), (copies, count) = table.shape, sums.shape
+                arguments = (table, sums, self.unit, size, before, count, copies, factor)
+                _fold_kernel(cdiv(size, _FOLD_BLOCK), *arguments, BLOCK=_FOLD_BLOCK)

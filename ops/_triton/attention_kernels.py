@@ -2,16 +2,20 @@
 
 The backward is two passes, one over query tiles and one over key tiles, so it needs no atomics
 and no float32 copy of a gradient. Queries, keys and gradients outside a row load as zero, which
-makes their terms vanish without a mask.
+makes their terms vanish without a mask. Only the tiles that a loop streams come by TMA: Triton
+waits for each of the others in turn, whereas plain loads and stores overlap.
 """
 
 import triton
 import triton.language as tl
 
 from .attention_bias import (
+    TILE,
     add_time_bias,
+    load_levels,
     load_times,
     position_tile,
+    share_levels,
     sole_bucket,
     time_span,
 )
@@ -57,6 +61,14 @@ def _opaque(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _narrow(x: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
+    """`x`, hidden from LLVM, which would count the loop in 64 bits and keep a pointer per load."""
+    if ASM:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
+    return x
+
+
+@triton.jit
 def _extent(
     index: tl.tensor,
     offsets: tl.tensor,
@@ -74,12 +86,31 @@ def _extent(
         return start, length, query_start, tl.minimum(query_end - query_start, length).to(tl.int32)
 
 
+@triton.jit
+def _load_heads(
+    operand: tl.tensor,
+    place: tl.tensor,
+    GROUP: tl.constexpr,
+    ITEMS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A tile for each of `GROUP` heads, from `place = (start, length, first item, head)` on."""
+    tiles = ()  # type: tuple[tl.tensor, ...]
+    for n in tl.static_range(GROUP):
+        at = (place[0], place[1], place[2], place[3] + n, 0)
+        tiles += (load_tile(operand, *at, ITEMS, COLUMNS, WIDTH, ALIGN, TMA),)
+    return tiles
+
+
 @Launcher
 def query_kernel(
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
-    strips: tl.tensor,
+    positions: tl.tensor,
     levels: tl.tensor,
     times: tl.tensor,
     q: tl.tensor,
@@ -90,6 +121,7 @@ def query_kernel(
     position_sums: tl.tensor,
     time_sums: tl.tensor,
     unit: tl.tensor,
+    copies: tl.int64,
     batch: tl.int64,
     keys: tl.int64,
     queries: tl.int64,
@@ -108,8 +140,8 @@ def query_kernel(
     out_head: tl.int64,
     grad_item: tl.int64,
     grad_head: tl.int64,
-    copies: tl.int64,
     HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     DQK: tl.constexpr,
     DV: tl.constexpr,
     WIDE_QK: tl.constexpr,
@@ -120,17 +152,21 @@ def query_kernel(
     PLAIN: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
+    ASM: tl.constexpr,
     FAST: tl.constexpr,
     PRECISION: tl.constexpr,
+    BY_WARP: tl.constexpr,
 ) -> None:
-    """A program takes one head of one query tile through the keys that it sees.
+    """A program takes `GROUP` heads of one query tile through the keys that it sees.
 
     It writes the attention to `out`, or, given `grad`, the gradient of q and its share of the
     bias tables' gradients.
     """
-    head = tl.program_id(0) % HEADS
+    if levels is not None:
+        cells = load_levels(levels)  # They arrive while the row is being found.
+    slot, head = tl.program_id(0) // (HEADS // GROUP), tl.program_id(0) % (HEADS // GROUP) * GROUP
     tiled = offsets if query_offsets is None else query_offsets
-    index, _, _, tile = find_tile(tl.program_id(0) // HEADS, batch, tiled, queries, QUERIES)
+    index, _, _, tile = find_tile(slot, batch, tiled, queries, QUERIES)
     start, length, query_start, asked = _extent(index, offsets, query_offsets, keys, queries)
     if tile * QUERIES >= asked:
         return
@@ -139,58 +175,87 @@ def query_kernel(
     corner = length - asked + first
     row = describe_row(index, length, num_targets, window, context)
     walk = keys_of(corner, tl.minimum(corner + QUERIES, length), row, KEYS, CAUSAL, PLAIN)
+    BIASED: tl.constexpr = positions is not None or levels is not None
     if levels is not None:
-        key_clock = (times, keys + queries, start, length)
-        query_clock = (times, keys + queries, keys + query_start, asked)
+        key_clock = (times, keys + queries + TILE, start, length)
+        query_clock = (times, keys + queries + TILE, keys + query_start, asked)
         asked_at = load_times(query_clock, first, QUERIES)
         asked_span = time_span(query_clock, first, QUERIES)
         earliest, latest = time_span(key_clock, tile_at(0, walk, KEYS, PLAIN), KEYS)
-    here = (query_start, asked, first, head, 0)
-    q_tile = load_tile((q, q_item, q_head), *here, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
+    here = (query_start, asked, first, head)
+    q_tiles = _load_heads((q, q_item, q_head), here, GROUP, QUERIES, WIDE_QK, DQK, ALIGN, False)
     if grad is not None:
-        upstream = load_tile((grad, grad_item, grad_head), *here, QUERIES, WIDE_V, DV, ALIGN, TMA)
+        upstream = _load_heads(
+            (grad, grad_item, grad_head), here, GROUP, QUERIES, WIDE_V, DV, ALIGN, False
+        )
         copy = tl.program_id(0) % copies.to(tl.int32)
-    result = tl.zeros([QUERIES, WIDE_V if grad is None else WIDE_QK], tl.float32)
+    if levels is not None:
+        table = share_levels(cells) if ASM else levels
+    results = (tl.zeros([QUERIES, WIDE_V if grad is None else WIDE_QK], tl.float32),) * GROUP
     for step in range(walk[0]):
-        key = tile_at(step, walk, KEYS, PLAIN)
-        there = (start, length, key, head, 0)
-        k_tile = load_tile((k, k_item, k_head), *there, KEYS, WIDE_QK, DQK, ALIGN, TMA)
-        v_tile = load_tile((v, v_item, v_head), *there, KEYS, WIDE_V, DV, ALIGN, TMA)
+        key = _narrow(tile_at(step, walk, KEYS, PLAIN), ASM and BIASED)
+        there = (start, length, key, head)
+        k_tiles = _load_heads((k, k_item, k_head), there, GROUP, KEYS, WIDE_QK, DQK, ALIGN, TMA)
+        v_tiles = _load_heads((v, v_item, v_head), there, GROUP, KEYS, WIDE_V, DV, ALIGN, TMA)
+        bias = tl.full([QUERIES, KEYS], -0.0, tl.float32)  # Adding this costs nothing.
+        if positions is not None:
+            bias = position_tile(
+                positions, key - corner, reach, -tl.arange(0, QUERIES), tl.arange(0, KEYS), ASM
+            )
         if levels is not None:
-            sole = sole_bucket(levels, asked_span, (earliest, latest))
+            sole = sole_bucket(table, asked_span, (earliest, latest))
             earliest, latest = time_span(key_clock, tile_at(step + 1, walk, KEYS, PLAIN), KEYS)
-        half = tl.dot(q_tile, k_tile.T, input_precision=PRECISION) * (0.5 * alpha)
-        if strips is not None:
-            half += position_tile(strips, key - corner, reach, 0, QUERIES, KEYS, TMA)
-        if levels is not None:
-            half, buckets = add_time_bias(half, levels, sole, asked_at, key_clock, key, FAST)
-        if grad is not None:
-            pull = tl.dot(upstream, v_tile.T, input_precision=PRECISION)
-        weights, slope = _silu(half, FAST)
-        if grad is not None:
-            weights = pull + pull * slope
-        if needs_mask(corner, key, row, QUERIES, KEYS, CAUSAL, PLAIN):
-            i = _opaque(corner, FAST) + tl.arange(0, QUERIES)[:, None]
-            j = key + tl.arange(0, KEYS)[None, :]
-            weights = tl.where(visible(i, j, row, CAUSAL, PLAIN), weights, 0.0)
-        if position_sums is not None or time_sums is not None:
+            bias, buckets = add_time_bias(bias, table, sole, asked_at, key_clock, key)
+        updated = ()  # type: tuple[tl.tensor, ...]
+        for n in tl.static_range(GROUP):
+            half = (
+                tl.dot(q_tiles[n], k_tiles[n].T, input_precision=PRECISION) * (0.5 * alpha) + bias
+            )
+            if grad is not None:
+                pull = tl.dot(upstream[n], v_tiles[n].T, input_precision=PRECISION)
+            weights, slope = _silu(half, FAST)
+            if grad is not None:
+                weights = pull + pull * slope
+            if needs_mask(corner, key, row, QUERIES, KEYS, CAUSAL, PLAIN):
+                i = _opaque(corner, FAST) + tl.arange(0, QUERIES)[:, None]
+                j = key + tl.arange(0, KEYS)[None, :]
+                weights = tl.where(visible(i, j, row, CAUSAL, PLAIN), weights, 0.0)
+            if n == 0:
+                summed = weights
+            else:
+                summed += weights
+            other = v_tiles[n] if grad is None else k_tiles[n]
+            result = tl.dot(weights.to(other.dtype), other, results[n], input_precision=PRECISION)
+            # With the last product left in flight around the bias, ptxas would serialise them all.
+            updated += (_pinned(result, FAST and BIASED and n == GROUP - 1),)
+        results = updated
+        if grad is not None and BIASED:
             # Past the row's end, 0 times a NaN would reach table entries that the row never read.
             if (corner + QUERIES > length) | (key + KEYS > length):
                 lines = _opaque(corner, FAST) + tl.arange(0, QUERIES)[:, None]
                 inside = (lines < length) & (key + tl.arange(0, KEYS)[None, :] < length)
-                weights = tl.where(inside, weights, 0.0)
-        other = v_tile if grad is None else k_tile
-        result = tl.dot(weights.to(other.dtype), other, result, input_precision=PRECISION)
-        if strips is not None or levels is not None:
-            # With this product left in flight around the bias, ptxas would serialise them all.
-            result = _pinned(result, FAST)
-        if position_sums is not None:
-            BY_TMA: tl.constexpr = TMA and FAST and unit is None
-            add_position_gradient(position_sums, copy, weights, key - corner, reach, unit, BY_TMA)
-        if time_sums is not None:
-            add_time_gradient(time_sums, copy, weights, sole, buckets, unit)
-    result *= scale if grad is None else 0.5 * alpha * scale
-    store_tile((out, out_item, out_head), *here, result, DV if grad is None else DQK, ALIGN, TMA)
+                summed = tl.where(inside, summed, 0.0)
+            # Always true. Triton puts a last branch after the next tiles' loads, whose fence would
+            # wait for the atomics, and it pipelines no loop that holds another outside a branch.
+            if key < length:
+                if positions is not None:
+                    add_position_gradient(position_sums, copy, summed, key - corner, reach, unit)
+                if levels is not None:
+                    add_time_gradient(
+                        time_sums,
+                        copy,
+                        summed,
+                        sole,
+                        buckets,
+                        unit,
+                        k_tiles[0].dtype if BY_WARP else None,
+                    )
+    for n in tl.static_range(GROUP):
+        scaled = results[n] * (scale if grad is None else 0.5 * alpha * scale)
+        at = (query_start, asked, first, head + n, 0)
+        store_tile(
+            (out, out_item, out_head), *at, scaled, DV if grad is None else DQK, ALIGN, False
+        )
 
 
 @Launcher
@@ -198,7 +263,7 @@ def key_kernel(
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
-    strips: tl.tensor,
+    positions: tl.tensor,
     levels: tl.tensor,
     times: tl.tensor,
     q: tl.tensor,
@@ -238,10 +303,13 @@ def key_kernel(
     PLAIN: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
+    ASM: tl.constexpr,
     FAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program takes one head of one key tile through the queries that see it, for dk and dv."""
+    if levels is not None:
+        cells = load_levels(levels)
     head = tl.program_id(0) % HEADS
     index, _, _, tile = find_tile(tl.program_id(0) // HEADS, batch, offsets, keys, KEYS)
     start, length, query_start, asked = _extent(index, offsets, query_offsets, keys, queries)
@@ -252,33 +320,36 @@ def key_kernel(
     row = describe_row(index, length, num_targets, window, context)
     walk = queries_of(key, tl.minimum(key + KEYS, length), skipped, row, QUERIES, CAUSAL, PLAIN)
     if levels is not None:
-        key_clock = (times, keys + queries, start, length)
-        query_clock = (times, keys + queries, keys + query_start, asked)
+        key_clock = (times, keys + queries + TILE, start, length)
+        query_clock = (times, keys + queries + TILE, keys + query_start, asked)
         made_at, made_span = load_times(key_clock, key, KEYS), time_span(key_clock, key, KEYS)
         earliest, latest = time_span(
             query_clock, tile_at(0, walk, QUERIES, PLAIN) - skipped, QUERIES
         )
     here = (start, length, key, head, 0)
-    k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, TMA)
-    v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, TMA)
+    k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, False)
+    v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, False)
+    BIASED: tl.constexpr = positions is not None or levels is not None
+    if levels is not None:
+        table = share_levels(cells) if ASM else levels
     dk_tile = tl.zeros([KEYS, WIDE_QK], tl.float32)
     dv_tile = tl.zeros([KEYS, WIDE_V], tl.float32)
     for step in range(walk[0]):
-        corner = tile_at(step, walk, QUERIES, PLAIN)
+        corner = _narrow(tile_at(step, walk, QUERIES, PLAIN), ASM and BIASED)
         there = (query_start, asked, corner - skipped, head, 0)
         q_tile = load_tile((q, q_item, q_head), *there, QUERIES, WIDE_QK, DQK, ALIGN, TMA)
         upstream = load_tile((grad, grad_item, grad_head), *there, QUERIES, WIDE_V, DV, ALIGN, TMA)
+        bias = tl.full([KEYS, QUERIES], -0.0, tl.float32)
+        if positions is not None:
+            bias = position_tile(
+                positions, key - corner, reach, tl.arange(0, KEYS), -tl.arange(0, QUERIES), ASM
+            )
         if levels is not None:
-            sole = sole_bucket(levels, (earliest, latest), made_span)
+            sole = sole_bucket(table, (earliest, latest), made_span)
             following = tile_at(step + 1, walk, QUERIES, PLAIN) - skipped
             earliest, latest = time_span(query_clock, following, QUERIES)
-        half = tl.dot(k_tile, q_tile.T, input_precision=PRECISION) * (0.5 * alpha)
-        if strips is not None:
-            half += position_tile(strips, corner - key, reach, 1, KEYS, QUERIES, TMA)
-        if levels is not None:
-            half = add_time_bias(half, levels, sole, made_at, query_clock, corner - skipped, FAST)[
-                0
-            ]
+            bias = add_time_bias(bias, table, sole, made_at, query_clock, corner - skipped)[0]
+        half = tl.dot(k_tile, q_tile.T, input_precision=PRECISION) * (0.5 * alpha) + bias
         pull = tl.dot(v_tile, upstream.T, input_precision=PRECISION)
         weights, slope = _silu(half, FAST)
         pull += pull * slope
@@ -289,7 +360,7 @@ def key_kernel(
             weights, pull = tl.where(seen, weights, 0.0), tl.where(seen, pull, 0.0)
         dv_tile = tl.dot(weights.to(q_tile.dtype), upstream, dv_tile, input_precision=PRECISION)
         dk_tile = tl.dot(pull.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
-        if strips is not None or levels is not None:
+        if BIASED:
             dk_tile, dv_tile = _pinned(dk_tile, FAST), _pinned(dv_tile, FAST)
-    store_tile((dk, dk_item, dk_head), *here, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, TMA)
-    store_tile((dv, dv_item, dv_head), *here, dv_tile * scale, DV, ALIGN, TMA)
+    store_tile((dk, dk_item, dk_head), *here, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, False)
+    store_tile((dv, dv_item, dv_head), *here, dv_tile * scale, DV, ALIGN, False)

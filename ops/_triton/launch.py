@@ -14,8 +14,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 # Triton's own launch spends most of its time working out which compiled kernel to run. With these
 # versions, whose launchers take the arguments used below, that answer is remembered here.
-_DIRECT = triton.__version__.startswith(("3.6.", "3.7."))
+KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7."))
 _MOST_VARIANTS = 1024
+_PLAIN_SHARED = 48 * 1024  # A kernel must ask for more shared memory than this.
+_OWN_SHARED = 2 * 1024  # The most that a kernel here declares for itself, unseen by Triton
 
 
 class Launcher:
@@ -71,13 +73,22 @@ class Launcher:
             run, setup, tail = variant
             run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
             return
+        if KNOWN_TRITON:
+            _leave_room(self.jit.warmup(*args, grid=(programs,), **constants))
         compiled = self.jit[(programs,)](*args, **constants)
-        if _DIRECT and compiled is not None:
+        if KNOWN_TRITON and compiled is not None:
             if len(self._variants) >= _MOST_VARIANTS:
                 self._variants.clear()
             setup = (compiled.function, compiled.packed_metadata, None, None, None)
             tail = [constants.get(name) for name in self._constants]
             self._variants[key] = (compiled.run, setup, tail)
+
+
+def _leave_room(compiled: Any) -> None:
+    """Make Triton ask for more shared memory where only a kernel's own would pass the limit."""
+    if compiled is not None and 0 <= _PLAIN_SHARED - compiled.metadata.shared < _OWN_SHARED:
+        # Loading reads this field. The size at a launch was packed when it compiled.
+        compiled.metadata = compiled.metadata._replace(shared=_PLAIN_SHARED + 1)
 
 
 def cdiv(size: int, block: int) -> int:
