@@ -15,8 +15,6 @@ from .._pytorch.copy import words
 from .launch import Launcher, aligned, alignment, cdiv, power_of_two
 from .rows import find_rows, row_bounds, row_start
 
-_TILE_BYTES = 16384
-_WARPS = 4
 _MOST_ITEMS = 1024
 _SCAN_BLOCK = 2048
 _SCAN_LIMIT = 16384  # Past this many rows, torch's scan over the whole GPU beats one program.
@@ -198,10 +196,12 @@ def _add_selected_kernel(
 @functools.cache
 def _tiling(width: int, element_size: int) -> tuple[int, int, dict[str, Any]]:
     """Return the items in a tile, the tiles across an item, and the kernels' constants."""
-    elements = _TILE_BYTES // element_size
+    # Items that rule out 16-byte loads need more addresses for their bytes, so their tile is small.
+    tile_bytes, warps = (4096, 2) if width * element_size % 16 else (16384, 4)
+    elements = tile_bytes // element_size
     columns = min(power_of_two(width), elements // 8)
     items = min(elements // columns, _MOST_ITEMS)
-    constants = {"WIDTH": width, "ITEMS": items, "COLUMNS": columns, "num_warps": _WARPS}
+    constants = {"WIDTH": width, "ITEMS": items, "COLUMNS": columns, "num_warps": warps}
     return items, cdiv(width, columns), constants
 
 
