@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
-_KINDS = {"time": "times", "one_thread": "one_thread", "memory": "memory", "error": "errors"}
+_KINDS = {"time": "times", "gpu": "gpu", "memory": "memory", "error": "errors"}
 
 
 def collect(rows: list[Any], events: list[dict[str, Any]]) -> list[Result]:
@@ -15,7 +15,7 @@ def collect(rows: list[Any], events: list[dict[str, Any]]) -> list[Result]:
             "target": row.target,
             "memory_target": row.memory,
             "times": {},
-            "one_thread": {},
+            "gpu": {},
             "memory": {},
             "errors": {},
         }
@@ -39,9 +39,9 @@ def _figure(value: float | None) -> str:
 
 
 def _time(result: Result, entry: str) -> str:
-    """An entry's time, and in brackets that with the backward on the calling thread."""
-    alone = result["one_thread"].get(entry)
-    return _figure(result["times"].get(entry)) + ("" if alone is None else f" [{_figure(alone)}]")
+    """An entry's time, and in brackets the GPU's share if the host added a tenth or more."""
+    time, gpu = result["times"].get(entry), result["gpu"].get(entry)
+    return _figure(time) + (f" [{_figure(gpu)}]" if gpu is not None and 1.1 * gpu < time else "")
 
 
 def table(results: list[Result]) -> str:

@@ -18,6 +18,8 @@ from .workloads import DEVICE, Bench, Call, Row
 PEAK_BYTES = 3.0e12  # Per second, as measured on an H100
 PEAK_FLOPS = 790e12
 WALL_CALLS = 300
+CYCLES = 2000  # In a microsecond, at most
+HOST_BOUND = 15_000  # No call that takes more microseconds than this is bound by the host.
 
 
 def microseconds(call: Call, wall: bool = False) -> float:
@@ -38,6 +40,21 @@ def microseconds(call: Call, wall: bool = False) -> float:
         wait()
         rounds.append((time.perf_counter() - start) / calls)
     return 1e6 * statistics.median(rounds)
+
+
+def gpu_microseconds(call: Call, elapsed: float) -> float:
+    """The median time of a call that the host queues while the GPU is held up, so none waits."""
+    cache, times = torch.empty(2**28, dtype=torch.uint8, device=DEVICE), []
+    for _ in range(5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int((2 * elapsed + 1000) * CYCLES))
+        cache.zero_()
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end))
+    return statistics.median(times)
 
 
 def check(actual: Any, expected: Any) -> None:
@@ -91,11 +108,10 @@ def measure(row: Row, library: str, warm: bool) -> None:
             continue
         if library == "ours":
             check((bench.checked or call)(), bench.expected())
-        report(row=row.name, entry=name, time=microseconds(call, row.wall))
-        if DEVICE == "cuda" and re.search("backward|training step$", row.name):
-            # Waking autograd's thread can cost the host more than a short backward costs the GPU.
-            with torch.autograd.set_multithreading_enabled(False):
-                report(row=row.name, entry=name, one_thread=microseconds(call, row.wall))
+        elapsed = microseconds(call, row.wall)
+        report(row=row.name, entry=name, time=elapsed)
+        if DEVICE == "cuda" and elapsed < HOST_BOUND:
+            report(row=row.name, entry=name, gpu=gpu_microseconds(call, elapsed))
         if row.memory is not None:
             report(row=row.name, entry=name, memory=peak_mebibytes(call))
     if library == "ours" and bench.moved and not warm:

@@ -92,9 +92,16 @@ ROWS = [
             ("tiny", 64),
         )
     ),
-    Row(
-        "attention uniform d64 float32",
-        partial(attention, "uniform", 64, "forward", dtype=torch.float32),
-        suite="cliffs",
+    *(
+        Row(
+            f"attention {label}skewed d{width} float32",
+            partial(attention, "skewed", width, passes, dtype=torch.float32),
+            suite="cliffs",
+        )
+        for label, passes, width in (
+            ("", "forward", 64),
+            ("backward ", "backward", 64),
+            ("", "forward", 128),
+        )
     ),
 ]

@@ -88,7 +88,14 @@ def sampled_softmax(positions: int, items: int, width: int) -> Bench:
     return Bench(ours, gathered, moved, peers={"torch": lambda: gathered})
 
 
+def round_trip() -> Bench:
+    """The least that a forward and a backward cost this host: one tiny torch op."""
+    x, grad = random(8, grad=True), random(8)
+    return Bench(lambda: torch.autograd.grad(2 * x, x, grad)[0], lambda: 2 * grad, moved=0)
+
+
 ROWS = [
+    Row("torch's 2 * x with backward", round_trip),
     Row("training step", training_step, 6000, wall=True),
     Row("training step as a CUDA graph", lambda: training_step(replay=True), 6000, wall=True),
     *(
