@@ -1,6 +1,7 @@
 """Checks on what JaggedTensor's methods are given. FX proxies pass them all."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -61,13 +62,15 @@ def integer_tensor(entries: Sequence[int], like: Tensor) -> Tensor:
 
 def index_tensor(indices: Any, like: Tensor) -> Any:
     """Let a list of ints stand for a tensor of them."""
-    if isinstance(indices, (list, tuple, range)) and all(isinstance(i, int) for i in indices):
+    if isinstance(indices, (list, tuple, range)) and all(isinstance(i, Integral) for i in indices):
         return integer_tensor(indices, like) if isinstance(like, (Tensor, Proxy)) else indices
     return indices
 
 
 def clipped(offsets: Tensor, name: str, limit: Tensor | int, extra: int, kernel: Kernel) -> Tensor:
     """Offsets of the same rows cut to `limit + extra` items, where `limit` is an int or `[B]`."""
+    if not isinstance(limit, int) and isinstance(limit, Integral):  # As NumPy's integers are
+        limit = int(limit)
     if isinstance(limit, int):
         checks.check_count(name, limit)
         return _offsets.clip_offsets(offsets, None, limit + extra, name, kernel_name(kernel))

@@ -359,4 +359,3 @@ def cat(tensors: Sequence[JaggedTensor]) -> JaggedTensor:
 
 
 JaggedTensor.__module__ = "jagged"  # Saved files and graphs hold this name.
-_check_type = check_type

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from jagged import JaggedTensor, Kernel
-from jagged._tensor import _check_type
+from jagged._arguments import check_type
 from jagged.ops._attention import TIME_BUCKETS, Spec
 from jagged.ops._backend import kernel_name
 from jagged.ops._cached_layer import cached_hstu_layer
@@ -129,7 +129,7 @@ class HSTULayer(nn.Module):
         the one after it is asked for. Without them the paper form has only its position bias. The
         production form does not read them.
         """
-        _check_type("x", x, JaggedTensor)
+        check_type("x", x, JaggedTensor)
         offsets, seed = x.offsets, None
         if self.training and self.dropout:
             seed = torch.randint_like(offsets[:1], 2**62, dtype=torch.int64)
@@ -149,7 +149,7 @@ class HSTULayer(nn.Module):
         Like `append` and `score`, it is for inference: it has no dropout, and returns detached
         tensors.
         """
-        _check_type("history", history, JaggedTensor)
+        check_type("history", history, JaggedTensor)
         return self._cached(None, history, timestamps, query_times, False)
 
     def append(
@@ -160,8 +160,8 @@ class HSTULayer(nn.Module):
         query_times: Tensor | None = None,
     ) -> tuple[JaggedTensor, KVCache]:
         """Return the output for `events`, which follow the cached histories, and a longer cache."""
-        _check_type("cache", cache, KVCache)
-        _check_type("events", events, JaggedTensor)
+        check_type("cache", cache, KVCache)
+        check_type("events", events, JaggedTensor)
         if self.contextual_len:
             raise ValueError(
                 f"contextual_len must be 0 to append, got {self.contextual_len}: context items see "
@@ -177,8 +177,8 @@ class HSTULayer(nn.Module):
         query_times: Tensor | None = None,
     ) -> JaggedTensor:
         """Return what `forward` gives `candidates` as the targets after the cached histories."""
-        _check_type("cache", cache, KVCache)
-        _check_type("candidates", candidates, JaggedTensor)
+        check_type("cache", cache, KVCache)
+        check_type("candidates", candidates, JaggedTensor)
         return self._cached(cache, candidates, timestamps, query_times, True)[0]
 
     def _cached(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from jagged import JaggedTensor, Kernel
-from jagged._tensor import _check_type
+from jagged._arguments import check_type
 from jagged.ops._backend import kernel_name
 
 from ._cache import KVCache
@@ -133,7 +133,7 @@ class L2Layer(nn.Module):
         self, layer: nn.Module, max_l2_len: int, contextual_len: int | None = None
     ) -> None:
         super().__init__()
-        _check_type("layer", layer, nn.Module)
+        check_type("layer", layer, nn.Module)
         if contextual_len is None:
             inner = (part for part in layer.modules() if isinstance(part, HSTULayer))
             contextual_len = max((part.contextual_len for part in inner), default=0)
@@ -150,7 +150,7 @@ class L2Layer(nn.Module):
         total: int | None = None,
     ) -> JaggedTensor:
         """As `HSTULayer.forward`. Syncs once without `total`, the number of old items."""
-        _check_type("x", x, JaggedTensor)
+        check_type("x", x, JaggedTensor)
         context = self.contextual_len
         parts = x.split_l2(self.max_l2_len, context, num_targets, total=total)
         old, recent = parts[0], parts[1]

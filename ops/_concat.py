@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Kernel, backward_kernel, kernel_name
-from ._library import define, dynamic_size, promote
+from ._library import define, dynamic_size, only_needed, promote
 from ._offsets import COPY
 
 
@@ -137,8 +137,8 @@ def _concat_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 
 def _concat_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 8
-    return *split(grad, *ctx.saved_tensors, *ctx.rest), *(None,) * 6
+        return only_needed(ctx)
+    return only_needed(ctx, *split(grad, *ctx.saved_tensors, *ctx.rest))
 
 
 concat = define(
@@ -196,6 +196,7 @@ def _split_fake(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 def _split(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     names, left_rows, right_rows, batch, total_left = _check_split(values, *args)
     total, *dims = values.shape
+    read = total_left is None
     if total_left is None:
         host = torch.stack(args[:2]).cpu()
         total_left, total_right = (
@@ -205,7 +206,7 @@ def _split(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         _check_split(values, *args[:5], total_left, total_right, args[-1])
     left = values.new_empty((total_left, *dims))
     right = values.new_empty((total - total_left, *dims))
-    if checks.checks_contents(values):
+    if not read and checks.checks_contents(values):
         _read_sides(args[4], (left, left_rows), (right, right_rows))
     COPY.choose(args[-1], values).split(
         values, batch, left, right, left_rows, right_rows, args[4] or 0
@@ -224,7 +225,7 @@ def _split_backward(ctx: Any, left: Tensor, right: Tensor) -> tuple[Tensor | Non
     total = left.shape[0] + right.shape[0]
     if type(total) is int and total >= 2**31:
         sides = [None if side is None else side.long() for side in sides]
-    return concat(left, right, *sides, *ctx.rest)[0], *(None,) * 8
+    return only_needed(ctx, concat(left, right, *sides, *ctx.rest)[0])
 
 
 split = define(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Kernel, backward_kernel, kernel_name
-from ._library import define
+from ._library import define, only_needed
 from ._pytorch.rows import as_matrix
 from ._rowmath import GATHER, SCATTER, check_reduction
 
@@ -42,7 +42,7 @@ def _gather_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _grouped_scatter(grad, *ctx.saved_tensors, *ctx.rest), None, None
+    return only_needed(ctx, _grouped_scatter(grad, *ctx.saved_tensors, *ctx.rest))
 
 
 _grouped_gather = define(
@@ -87,8 +87,8 @@ def _scatter_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     data, indices = ctx.saved_tensors
     if data is None:
-        return _grouped_gather(grad, indices, ctx.kernel), *(None,) * 5
-    return _max_backward(grad, data, indices, ctx.mode, ctx.kernel), *(None,) * 5
+        return only_needed(ctx, _grouped_gather(grad, indices, ctx.kernel))
+    return only_needed(ctx, _max_backward(grad, data, indices, ctx.mode, ctx.kernel))
 
 
 _grouped_scatter = define(
@@ -127,7 +127,9 @@ def _ties_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _ties_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     grad, data, indices = ctx.saved_tensors
     terms = upstream * _max_backward(torch.ones_like(grad), data, indices, ctx.mode, ctx.kernel)
-    return _grouped_scatter(terms, indices, grad.shape[1], "sum", "sum", ctx.kernel), *(None,) * 4
+    return only_needed(
+        ctx, _grouped_scatter(terms, indices, grad.shape[1], "sum", "sum", ctx.kernel)
+    )
 
 
 _max_backward = define(

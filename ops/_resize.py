@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Kernel, backward_kernel, kernel_name
-from ._library import define, dynamic_size
+from ._library import define, dynamic_size, only_needed
 from ._offsets import COPY
 
 
@@ -45,7 +45,7 @@ def _save(
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     moved = None if grad is None else resize(grad, *ctx.saved_tensors, *ctx.rest)
-    return moved, *(None,) * (len(ctx.needs_input_grad) - 1)
+    return only_needed(ctx, moved)
 
 
 def _resize_fake(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import FLOATS, Backends, backward_kernel
-from ._library import define
+from ._library import define, only_needed
 from ._pytorch.rows import accumulator, as_matrix
 
 GATHER = Backends("gather")
@@ -56,11 +56,11 @@ def _reduce_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     values, offsets = ctx.saved_tensors
     if ctx.reduction == "max":
-        return _max_backward(grad, values, offsets, ctx.kernel), None, None, None
+        return only_needed(ctx, _max_backward(grad, values, offsets, ctx.kernel))
     if ctx.reduction == "mean":
         lengths = offsets.diff().clamp(min=1).view(-1, *[1] * (grad.ndim - 1))
         grad = (grad.to(accumulator(grad.dtype)) / lengths).to(grad.dtype)
-    return _broadcast_rows(grad, offsets, ctx.shape, ctx.kernel), None, None, None
+    return only_needed(ctx, _broadcast_rows(grad, offsets, ctx.shape, ctx.kernel))
 
 
 _reduce_rows = define(
@@ -94,7 +94,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _ties_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     grad, values, offsets = ctx.saved_tensors
     shares = _max_backward(torch.ones_like(grad), values, offsets, ctx.kernel)
-    return row_sum(upstream * shares, offsets, ctx.kernel), None, None, None
+    return only_needed(ctx, row_sum(upstream * shares, offsets, ctx.kernel))
 
 
 _max_backward = define(
@@ -140,7 +140,7 @@ def _broadcast_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _broadcast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return row_sum(grad, ctx.saved_tensors[0], ctx.kernel) if grad.ndim else grad, None, None, None
+    return only_needed(ctx, row_sum(grad, ctx.saved_tensors[0], ctx.kernel) if grad.ndim else grad)
 
 
 _broadcast_rows = define(
@@ -185,7 +185,7 @@ def _softmax_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _softmax_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _softmax_backward(grad, *ctx.saved_tensors, ctx.kernel), None, None
+    return only_needed(ctx, _softmax_backward(grad, *ctx.saved_tensors, ctx.kernel))
 
 
 row_softmax = define(
@@ -218,7 +218,7 @@ def _slope_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return broadcast_rows(row_sum(x * result, offsets, ctx.kernel), x, offsets, ctx.kernel)
 
     for_result = upstream * (grad - average(grad)) - grad * average(upstream)
-    return _softmax_backward(upstream, result, offsets, ctx.kernel), for_result, None, None
+    return only_needed(ctx, _softmax_backward(upstream, result, offsets, ctx.kernel), for_result)
 
 
 _softmax_backward = define(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Backends, Kernel, backward_kernel, kernel_name
-from ._library import define, no_second_derivative, promote
+from ._library import define, no_second_derivative, only_needed, promote
 from ._pytorch.rows import accumulator
 
 _SAMPLED = Backends("sampled_softmax")
@@ -61,10 +61,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 7
+        return only_needed(ctx)
     for_table = ctx.needs_input_grad[1]
     grads = _sampled_softmax_backward(grad, for_table, *ctx.saved_tensors, *ctx.settings)
-    return grads[0], grads[1] if for_table else None, *(None,) * 5
+    return only_needed(ctx, *grads)
 
 
 _ARGUMENTS = (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import FLOATS, backward_kernel
-from ._library import define, dynamic_size
+from ._library import define, dynamic_size, only_needed
 from ._offsets import COPY
 
 
@@ -57,7 +57,7 @@ def _select_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 
 
 def _select_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return _add_back(grad, *ctx.saved_tensors, *ctx.rest), None, None, None, None
+    return only_needed(ctx, _add_back(grad, *ctx.saved_tensors, *ctx.rest))
 
 
 select = define(
@@ -96,7 +96,7 @@ def _add_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _add_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return select(grad, *ctx.saved_tensors, *ctx.rest)[0], *(None,) * 5
+    return only_needed(ctx, select(grad, *ctx.saved_tensors, *ctx.rest)[0])
 
 
 _add_back = define(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Backends, Kernel, backward_kernel, kernel_name
-from ._library import define, no_second_derivative
+from ._library import define, no_second_derivative, only_needed
 from ._pytorch.rows import accumulator
 
 _SINKHORN = Backends("sinkhorn")
@@ -61,7 +61,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     grad_mixes, sums = _split_sinkhorn_backward(*grads, *ctx.saved_tensors, *ctx.settings)
-    return grad_mixes, *sums.split_with_sizes((3, sums.shape[0] - 3)), None, None, None, None
+    return only_needed(ctx, grad_mixes, *sums.split_with_sizes((3, sums.shape[0] - 3)))
 
 
 _ARGUMENTS = (

@@ -65,6 +65,13 @@ def test_reading(jt):
         jt.values = jt.values * 2
 
 
+def test_numpy_integers_stand_for_ints(jt):
+    one, rows = np.int64(1), [np.int32(2), np.int32(0)]
+    for cut in (JaggedTensor.head, JaggedTensor.tail, JaggedTensor.to_padded, JaggedTensor.split):
+        torch.testing.assert_close(*(pytree.tree_leaves(cut(jt, n)) for n in (one, 1)))
+    testing.assert_close(jt.select(rows), jt.select([2, 0]))
+
+
 def test_repr_is_short_and_shows_rows(jt):
     assert repr(jt.to("cpu")) == (
         "JaggedTensor([[1, 2, 3], [], [4]], batch_size=3, total=4, dtype=torch.float32)"
