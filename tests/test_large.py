@@ -16,7 +16,10 @@ COPIES = ("concat_l2", "to_padded_left", "from_padded_left", "select")
 CASES = [
     case
     for case in cases.ALL
-    if Kernel.TRITON in case.kernels and (not case.copies or case.name in COPIES)
+    if Kernel.TRITON in case.kernels
+    and (not case.copies or case.name in COPIES)
+    # Its table is a sliver of its result. It is the backward of grouped_scatter_sum, at that size.
+    and case.name != "grouped_gather"
 ]
 
 

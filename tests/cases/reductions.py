@@ -19,6 +19,11 @@ def reduced(x, offsets, reduce):
 
 
 def with_entries(b):
+    if b.dtype.itemsize == 2:
+        # A row's gradient is a sum that may cancel, and in 16 bits torch rounds each term, and each
+        # item's sum over a broadcast axis. These inputs leave only the rounding of our own sum.
+        shift, scale = (b.tensor(b.size, *b.dims).round().clamp(-1, 1) for _ in range(2))
+        return b.values().round().clamp(-1, 1), b.offsets(), shift, 2**scale
     shift, scale = b.tensor(b.size, *b.dims), b.tensor(b.size, *[1] * len(b.dims))
     return b.values(), b.offsets(), shift, scale.abs_().add_(1)
 
