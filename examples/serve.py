@@ -14,7 +14,7 @@ from torch import Tensor
 
 import jagged
 from jagged import JaggedTensor
-from training import at_least, device
+from training import add_device, at_least
 
 MAX_USERS, MAX_HISTORY, CANDIDATES = 16, 200, 100
 GRAPH_SIZES = [(4, 512), (16, 1024), (16, 2048), (16, MAX_USERS * MAX_HISTORY)]
@@ -70,12 +70,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--requests", type=at_least(1), default=300, metavar="N", help="(default: 300)"
     )
-    parser.add_argument(
-        "--device",
-        type=device,
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu or cuda (default: cuda if there is one)",
-    )
+    add_device(parser)
     args = parser.parse_args(argv)
     graph = load(args.graph, args.device)
 

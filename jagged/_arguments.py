@@ -60,9 +60,13 @@ def integer_tensor(entries: Sequence[int], like: Tensor) -> Tensor:
     return torch.cat(parts) if parts else like.new_zeros([0], dtype=torch.int64)
 
 
+def _is_index(entry: Any) -> bool:
+    return isinstance(entry, Integral) and not isinstance(entry, bool)
+
+
 def index_tensor(indices: Any, like: Tensor) -> Any:
     """Let a list of ints stand for a tensor of them."""
-    if isinstance(indices, (list, tuple, range)) and all(isinstance(i, Integral) for i in indices):
+    if isinstance(indices, (list, tuple, range)) and all(map(_is_index, indices)):
         return integer_tensor(indices, like) if isinstance(like, (Tensor, Proxy)) else indices
     return indices
 

@@ -52,8 +52,11 @@ class Arithmetic:
             other = other if is_number(other.node) else self._broadcast(other)
         elif isinstance(other, Tensor):
             other = self._broadcast(other) if other.ndim else other
-        elif not isinstance(other, _SCALARS) and not hasattr(other, "__float__"):
-            return NotImplemented
+        elif not isinstance(other, _SCALARS):
+            if not hasattr(other, "__float__"):
+                return NotImplemented
+            if getattr(other, "ndim", 0):  # Torch would spread an array over items, not rows.
+                raise TypeError(f"the other operand must be a Tensor, got {type(other).__name__}")
         if torch.compiler.is_compiling() and isinstance(other, Tensor):
             # Under dynamic_sizes(), an axis is broadcast only once it is known to be 1.
             for size in (*self.values.shape[1:], *other.shape[1:]):

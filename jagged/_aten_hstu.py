@@ -12,7 +12,7 @@ from ._aten_rows import concat, locate, running_total, size_of, take, within
 from .ops import _cached_layer, _layer
 from .ops._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
 from .ops._dropout import Dropout
-from .ops._pytorch.attention import _hidden
+from .ops._pytorch.attention import hidden_pairs
 from .ops._pytorch.rows import accumulator
 
 _TILE = 32
@@ -45,7 +45,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> Tensor:
         buckets = gaps.abs().clamp(min=1).double().log() / BUCKET_WIDTH
         logits = logits + spec.time_bias[within(buckets.long(), TIME_BUCKETS)][:, None]
     targets = 0 if spec.num_targets is None else spec.num_targets[rows][:, None]
-    hidden = _hidden(i[:, :, None], j[:, None], length[:, None], targets, spec)
+    hidden = hidden_pairs(i[:, :, None], j[:, None], length[:, None], targets, spec)
     weights = torch.nn.functional.silu(logits).masked_fill(hidden[:, None], 0)
     parts = (weights.to(v.dtype) @ take(v, keys, seen).transpose(1, 2)).transpose(1, 2)
 
@@ -61,14 +61,14 @@ def hstu_attention(q: Tensor, k: Tensor, v: Tensor, *spec: Any) -> Tensor:
 
 
 def hstu_layer(*args: Any) -> tuple[Tensor]:
-    layer, spec, dropout = _layer._parse((*args, "pytorch"))
+    layer, spec, dropout = _layer.parse((*args, "pytorch"))
     out, uvqk = layer.project()
     layer.finish(out, uvqk, _attend(*layer.qkv(uvqk), spec), dropout)
     return (out,)
 
 
 def cached_hstu_layer(*args: Any) -> tuple[Tensor, ...]:
-    layer, spec, past = _cached_layer._parse((*args, "pytorch"))
+    layer, spec, past = _cached_layer.parse((*args, "pytorch"))
     out, uvqk = layer.project()
     q, k, v = layer.qkv(uvqk)
     new = offsets = spec.offsets

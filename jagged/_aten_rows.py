@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops._pytorch.rows import accumulator
+from .ops._offsets import sort_ids
+from .ops._pytorch.rows import accumulator, inexact, summable
+from .ops._routing import routed_total
 
 _BMM_TILE = 32
 
@@ -153,9 +155,8 @@ def select(
     return _at(values, offsets[indices][rows] + places), picked
 
 
-def group_ids(ids: Tensor, _: Tensor, num_rows: int, __: bool = False) -> tuple[Tensor, Tensor]:
-    ordered, order = torch.sort(ids.long(), stable=True)
-    return order, torch.searchsorted(ordered, torch.arange(num_rows + 1, device=ids.device))
+def group_ids(ids: Tensor, _: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    return sort_ids(ids.long(), num_rows)
 
 
 def _scatter(values: Tensor, slots: Tensor, size: int, reduction: str) -> Tensor:
@@ -164,12 +165,12 @@ def _scatter(values: Tensor, slots: Tensor, size: int, reduction: str) -> Tensor
     if reduction == "max":
         slots = _per_item(slots, values).expand_as(values)
         return values.new_zeros(shape).scatter_reduce(0, slots, values, "amax", include_self=False)
-    values = values.to(accumulator(values.dtype) if values.is_floating_point() else torch.int64)
+    values = summable(values)
     return values.new_zeros(shape).index_put((slots,), values, accumulate=True)
 
 
 def _narrowed(result: Tensor, like: Tensor) -> Tensor:
-    return result.to(like.dtype) if like.is_floating_point() else result
+    return result.to(like.dtype) if inexact(like) else result
 
 
 def reduce_rows(values: Tensor, offsets: Tensor, reduction: str) -> Tensor:
@@ -241,7 +242,7 @@ def plan_from_bins(
 
 def plan_from_experts(experts: Tensor, num_experts: int, block: int) -> tuple[Tensor, ...]:
     order, offsets = group_ids(experts.flatten(), experts, num_experts)
-    total = (experts.numel() + num_experts * (block - 1)) // block * block
+    total = routed_total(experts, num_experts, block)
     starts = running_total((offsets.diff() + block - 1) // block * block)[:-1]
     padded = torch.cat([starts, starts.new_full((1,), total)])
     return *_link(order, offsets, padded, experts.shape[1], total), padded, offsets.diff()

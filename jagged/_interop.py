@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from ._arguments import check_type
 from ._tracing import is_concrete
 from .ops import _checks as checks
 from .ops._library import define
@@ -57,8 +58,7 @@ def from_torchrec(jt: Any, drop_weights: bool) -> tuple[Tensor, Tensor]:
 
 
 def check_weights(name: str, weights: Tensor, values: Tensor) -> None:
-    if not isinstance(weights, Tensor):
-        raise TypeError(f"{name} must be a Tensor, got {type(weights).__name__}")
+    check_type(name, weights, Tensor)
     checks.check_shape(name, weights, values.shape[0], "...")
     checks.check_device(name, weights, values)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any, TypeGuard
 
 import torch
@@ -261,8 +262,8 @@ class JaggedTensor(Arithmetic):
         items.
         """
         for name, count in (("max_l2_len", max_l2_len), ("contextual_len", contextual_len)):
-            if isinstance(count, int):
-                checks.check_count(name, count)
+            if isinstance(count, Integral):
+                checks.check_count(name, int(count))
         targets = 0 if num_targets is None else num_targets
         l2 = clipped(self.offsets, "num_targets", targets, max_l2_len + contextual_len, kernel)
         return self._split(self.offsets - l2, l2, contextual_len, total, kernel)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from jagged._arguments import check_alike
 from jagged._tensor import cat, wrap
 
 
@@ -31,6 +32,8 @@ class KVCache:
             raise ValueError("caches must hold at least one KVCache, got none")
         k = cat([wrap(cache.k, cache.offsets) for cache in caches])
         v, times = zip(*((cache.v, cache.timestamps) for cache in caches), strict=True)
+        check_alike("the caches' v", v, Tensor)
+        check_alike("the caches' timestamps", times, Tensor)
         return KVCache(k.values, torch.cat(v), k.offsets, torch.cat(times))
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> KVCache:

@@ -8,7 +8,7 @@ from jagged._arguments import check_type
 from jagged._tracing import is_concrete
 from jagged.ops import _checks as checks
 
-from ._hstu import check_sizes
+from ._inputs import check_sizes
 
 
 class MixtureOfExperts(nn.Module):

@@ -1,6 +1,5 @@
 """The HSTU layer."""
 
-import numbers
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from jagged.ops._cached_layer import cached_hstu_layer
 from jagged.ops._layer import Weights, hstu_layer
 
 from ._cache import KVCache
+from ._inputs import check_sizes
 
 # What generative-recommenders' STULayer calls each parameter.
 _STU_NAMES = {
@@ -25,14 +25,6 @@ _STU_NAMES = {
     "_output_norm_bias": "output_norm_bias",
     "_output_weight": "output_weight",
 }
-
-
-def check_sizes(least: int, **sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, numbers.Integral):
-            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
-        if size < least:
-            raise ValueError(f"{name} must be at least {least}, got {size}")
 
 
 def _parameter(*shape: int, present: bool) -> nn.Parameter | None:

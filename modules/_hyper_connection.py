@@ -12,7 +12,8 @@ from jagged._tracing import is_concrete
 from jagged.ops import _checks as checks
 from jagged.ops._sinkhorn import check_settings, hc_split_sinkhorn
 
-from ._hstu import HSTULayer, check_sizes
+from ._hstu import HSTULayer
+from ._inputs import check_sizes
 from ._stack import HSTUStack, L2Layer
 
 

@@ -1,4 +1,6 @@
-"""What the models do alike with their jagged inputs. All of it traces, and none of it syncs."""
+"""What the modules do alike with their arguments. All of it traces, and none of it syncs."""
+
+import numbers
 
 import torch
 from torch import Tensor
@@ -8,6 +10,14 @@ from jagged._arguments import check_type
 from jagged._tracing import is_concrete
 from jagged.ops import _checks as checks
 from jagged.ops._offsets import same_offsets
+
+
+def check_sizes(least: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, numbers.Integral):
+            raise TypeError(f"{name} must be an int, got {type(size).__name__}")
+        if size < least:
+            raise ValueError(f"{name} must be at least {least}, got {size}")
 
 
 def check_integers(name: str, tensor: Tensor, like: Tensor, *shape: int | str) -> None:

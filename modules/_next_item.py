@@ -11,8 +11,16 @@ from jagged._tracing import is_concrete
 from jagged.ops import _checks as checks
 from jagged.ops._sampled_softmax import LEAST_NORM, sampled_softmax_loss
 
-from ._hstu import HSTULayer, check_sizes
-from ._inputs import check_batch, check_ids, check_integers, embed, locate, shared_offsets
+from ._hstu import HSTULayer
+from ._inputs import (
+    check_batch,
+    check_ids,
+    check_integers,
+    check_sizes,
+    embed,
+    locate,
+    shared_offsets,
+)
 from ._stack import HSTUStack
 
 
@@ -82,6 +90,7 @@ class NextItemModel(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """As in torch, submodules keep their weights; each has this method too."""
         nn.init.normal_(self.item_table, std=0.02)
         nn.init.xavier_normal_(self.position_table)
         for layer in self.stack.modules():

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from jagged import JaggedTensor
 
-from ._hstu import HSTULayer, check_sizes
-from ._inputs import check_batch, check_ids, embed, shared_offsets
+from ._hstu import HSTULayer
+from ._inputs import check_batch, check_ids, check_sizes, embed, shared_offsets
 from ._stack import HSTUStack
 
 
@@ -57,6 +57,7 @@ class RankingModel(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """As in torch, submodules keep their weights; each has this method too."""
         # Most items are rare. Starting them small beside the actions keeps their noise out.
         for table in (self.item_table, self.context_table):
             nn.init.normal_(table, std=0.02)

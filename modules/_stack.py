@@ -12,7 +12,8 @@ from jagged._arguments import check_type
 from jagged.ops._backend import kernel_name
 
 from ._cache import KVCache
-from ._hstu import HSTULayer, check_sizes
+from ._hstu import HSTULayer
+from ._inputs import check_sizes
 
 
 class HSTUStack(nn.Module):

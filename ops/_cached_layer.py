@@ -34,7 +34,7 @@ def _check_cache(cache: _Cache, layer: Layer, spec: Spec) -> None:
     checks.check_indices("cache.timestamps", cache.timestamps, layer.x, total, "0 or 1")
 
 
-def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, _Cache | None]:
+def parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, _Cache | None]:
     """Return the layer, the attention of the new items alone, and the cache before them."""
     x, (heads, dqk, dv, paper, _, kernel) = args[0], args[25:]
     layer = Layer(x, Weights(*args[1:9]), heads, dqk, dv, paper, kernel)
@@ -65,7 +65,7 @@ def _new_cache(layer: Layer, spec: Spec, past: _Cache | None) -> _Cache:
 
 
 def _fake(*args: Any) -> tuple[Tensor, ...]:
-    layer, spec, past = _parse(args)
+    layer, spec, past = parse(args)
     return layer.x.new_empty(layer.x.shape), *_new_cache(layer, spec, past)
 
 
@@ -88,7 +88,7 @@ def _extend(cache: _Cache, past: _Cache, k: Tensor, v: Tensor, spec: Spec, kerne
 
 
 def _run(*args: Any) -> tuple[Tensor, ...]:
-    layer, spec, past = _parse(args)
+    layer, spec, past = parse(args)
     offsets, times, candidates = spec.offsets, spec.timestamps, args[-2]
     verify_spec(spec, layer.x.shape[0], layer.x.shape[0])
     out, uvqk = layer.project()

@@ -180,7 +180,7 @@ _TENSORS = 17
 _LEARNED = (*range(9), 13, 14)  # Where x, the weights and the bias tables stand.
 
 
-def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
+def parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
     x, seed, (heads, dqk, dv, paper, rate, kernel) = args[0], args[9], args[22:]
     layer = Layer(x, Weights(*args[1:9]), heads, dqk, dv, paper, kernel)
     spec = timed(Spec(*args[10:22]))
@@ -196,13 +196,13 @@ def _parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    layer = _parse(args)[0]
+    layer = parse(args)[0]
     out = layer.x.new_empty(layer.x.shape)
     return out, layer.new(layer.projected), layer.new(layer.heads, layer.dv)
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    layer, spec, dropout = _parse(args)
+    layer, spec, dropout = parse(args)
     verify_spec(spec, layer.x.shape[0], layer.x.shape[0])
     out, uvqk = layer.project()
     attention = attend(*layer.qkv(uvqk), spec, layer.kernel)
@@ -213,7 +213,7 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _parse_backward(
     grad: Tensor, uvqk: Tensor, attention: Tensor, args: tuple[Any, ...]
 ) -> tuple[Layer, Spec, Dropout]:
-    layer, spec, dropout = _parse(args)
+    layer, spec, dropout = parse(args)
     checks.check_shape("grad", grad, *layer.x.shape)
     checks.check_shape("uvqk", uvqk, grad.shape[0], layer.projected)
     checks.check_shape("attention", attention, grad.shape[0], layer.heads, layer.dv)

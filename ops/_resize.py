@@ -5,6 +5,7 @@ dense `[B, length, *dims]` where their offsets are None. On side "left", rows lo
 at their start; on side "right", at their end.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -107,6 +108,12 @@ def _check_padding(values: Tensor, offsets: Tensor, max_len: int | None, fill: f
     return checks.check_jagged(values, offsets)
 
 
+@functools.lru_cache(maxsize=64)
+def _rounded(fill: float, dtype: torch.dtype) -> float:
+    """`fill` as `dtype` holds it. Some of torch's fills refuse a value that rounds to infinity."""
+    return torch.tensor(fill, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def _to_padded_fake(
     values: Tensor, offsets: Tensor, max_len: int | None, fill: float, side: str, kernel: str
 ) -> Tensor:
@@ -123,6 +130,8 @@ def _to_padded(
         max_len = _longest(checks.read_offsets("offsets", offsets, total).diff())
     else:
         checks.verify_offsets("offsets", offsets, total)
+    if fill and values.is_floating_point():
+        fill = _rounded(fill, values.dtype)
     out = values.new_empty((batch, max_len, *dims))
     COPY.choose(kernel, values).resize(out, None, values, offsets, _is_left(side), fill)
     return out

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Backends, Kernel, backward_kernel, kernel_name
-from ._library import define, dynamic_size
+from ._library import define, dynamic_size, only_needed
 from ._offsets import sort_ids
-from ._pytorch.rows import as_matrix, item_rows, running_total
+from ._pytorch.rows import as_matrix, contiguous, item_rows, running_total
 from ._rowmath import GATHER
 
 _LINK = Backends("gather", triton=None)
@@ -31,10 +31,6 @@ def _check_plan(x: Tensor, places: Tensor, owners: Tensor, weights: Tensor | Non
         checks.check_device("weights", weights, x)
         shape = (places.numel(),) if weights.ndim == 1 else places.shape
         checks.check_shape("weights", weights, *shape)
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 def _combine_fake(
@@ -54,7 +50,7 @@ def _combine(
     backend = GATHER.choose(kernel, x)
     if not x.numel() or not places.numel():
         return out.zero_()
-    backend.combine(as_matrix(out), as_matrix(x), places.long().contiguous(), _dense(weights))
+    backend.combine(as_matrix(out), as_matrix(x), places.long().contiguous(), *contiguous(weights))
     return out
 
 
@@ -68,7 +64,7 @@ def _combine_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     places, owners, weights, x = ctx.saved_tensors
     routed, dots = dispatch(grad, places, owners, weights, x, ctx.kernel)
-    return routed, None, None, None if x is None else dots, None
+    return only_needed(ctx, routed, None, None, dots)
 
 
 # Each token's weighted sum of the lines at its places.
@@ -113,7 +109,7 @@ def _dispatch(
     backend = GATHER.choose(kernel, x)
     if not out.numel() or not places.numel():
         return out.zero_(), dots.zero_()
-    plan = (places.long().contiguous(), owners.long().contiguous(), _dense(weights))
+    plan = (places.long().contiguous(), owners.long().contiguous(), *contiguous(weights))
     partner = None if partner is None else as_matrix(partner)
     backend.dispatch(as_matrix(out), dots, as_matrix(x), *plan, partner)
     return out, dots
@@ -134,7 +130,7 @@ def _dispatch_backward(ctx: Any, grad: Tensor, grad_dots: Tensor) -> tuple[Tenso
         grad_partner, grad_weights = dispatch(x, places, owners, grad_dots, grad, ctx.kernel)
     elif weights is not None:
         grad_weights = dispatch(x, places, owners, weights, grad, ctx.kernel)[1]
-    return grad_x, None, None, grad_weights, grad_partner, None
+    return only_needed(ctx, grad_x, None, None, grad_weights, grad_partner)
 
 
 # The adjoint of `combine`. With `partner`, the routed tensor that was combined, it also returns
@@ -246,6 +242,11 @@ _plan_from_bins = define(
 )
 
 
+def routed_total(experts: Tensor, num_experts: int, block: int) -> int:
+    """The most that rounding each expert's count up to a block can come to."""
+    return (experts.numel() + num_experts * (block - 1)) // block * block
+
+
 def _experts_fake(
     experts: Tensor, num_experts: int, block: int, kernel: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -253,8 +254,7 @@ def _experts_fake(
     for name, size in (("num_experts", num_experts), ("block", block)):
         if size < 1:
             raise ValueError(f"{name} must be positive, got {size}")
-    # The most that rounding each expert's count up to a block can come to.
-    total = (experts.numel() + num_experts * (block - 1)) // block * block
+    total = routed_total(experts, num_experts, block)
     places, owners = _empty_plan(experts, experts.shape[0], experts.shape[1], total)
     return places, owners, places.new_empty(num_experts + 1), places.new_empty(num_experts)
 

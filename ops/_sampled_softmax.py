@@ -56,14 +56,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1], *inputs[:4])
-    ctx.settings = (*inputs[4:6], backward_kernel(inputs[6]))
+    ctx.rest = (*inputs[4:6], backward_kernel(inputs[6]))
 
 
 def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return only_needed(ctx)
     for_table = ctx.needs_input_grad[1]
-    grads = _sampled_softmax_backward(grad, for_table, *ctx.saved_tensors, *ctx.settings)
+    grads = _sampled_softmax_backward(grad, for_table, *ctx.saved_tensors, *ctx.rest)
     return only_needed(ctx, *grads)
 
 

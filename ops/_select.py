@@ -84,6 +84,7 @@ def _add(
     out = _add_fake(grad, picked, indices, offsets, total, kernel)
     if not grad.numel() or not out.numel():
         return out.zero_()
+    # Other back ends copy any dtype, but sum only these.
     backend = COPY.choose(kernel if grad.dtype in FLOATS else "pytorch", grad)
     backend.add_selected(out, offsets, grad, picked, indices.clamp(0, offsets.shape[0] - 2))
     return out

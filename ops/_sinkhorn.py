@@ -56,11 +56,11 @@ def _forward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.settings = (*inputs[3:6], backward_kernel(inputs[6]))
+    ctx.rest = (*inputs[3:6], backward_kernel(inputs[6]))
 
 
 def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    grad_mixes, sums = _split_sinkhorn_backward(*grads, *ctx.saved_tensors, *ctx.settings)
+    grad_mixes, sums = _split_sinkhorn_backward(*grads, *ctx.saved_tensors, *ctx.rest)
     return only_needed(ctx, grad_mixes, *sums.split_with_sizes((3, sums.shape[0] - 3)))
 
 

@@ -110,6 +110,12 @@ def test_histories_can_be_selected_and_joined(form):
     assert_same([scores], full_forward(layer, (history, *times), candidates)[1:])
 
 
+def test_caches_with_and_without_times_do_not_join():
+    layer, (x, *times) = make_layer("paper"), timed([3])
+    with pytest.raises(ValueError, match=r"timestamps\[1\] must have shape \[length, 1\]"):
+        KVCache.cat([layer.encode(x, *times)[1], layer.encode(x)[1]])
+
+
 class Serve(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -49,6 +49,12 @@ def test_padding_values_are_exact(kernel, dtype, fill):
 
 
 @every_kernel
+def test_a_padding_value_too_large_for_the_dtype_rounds_to_infinity(kernel):
+    jt = JaggedTensor.from_lengths(torch.zeros(1, dtype=torch.float16, device=DEVICE), [1])
+    assert jt.to_padded(2, -1e9, kernel=kernel).tolist() == [[0, -float("inf")]]
+
+
+@every_kernel
 def test_bmm_accumulates_in_float32(kernel):
     dtype = torch.float16 if DEVICE == "cpu" and kernel == Kernel.TRITON else torch.bfloat16
     ones = torch.ones(3072, 1, dtype=dtype, device=DEVICE)

@@ -40,6 +40,15 @@ def test_known_values(kernel):
         assert found.tolist() == sums
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e4m3fn, torch.uint16, torch.int64, torch.complex128]
+)
+def test_gathers_take_any_dtype(dtype):
+    x = tensor([1.0, 2, 3]).to(dtype)
+    assert ops.padded_gather(x, **layout(), top_k=2).tolist() == [1, 3, 1, 2, 3, 0, 2, 0]
+    assert ops.grouped_gather(x[None], tensor([[2, 0]])).tolist() == [[3, 1]]
+
+
 @BOTH
 def test_route_gives_a_row_to_each_expert(kernel):
     x, experts = tensor([1.0, 2, 3]), tensor([[2, 0], [2, 3], [0, 2]])

@@ -120,6 +120,12 @@ def test_aten_forms(subject):
         assert_same(actual, module(*args), lengths)
 
 
+def test_aten_sums_stay_complex():
+    jt = jagged.JaggedTensor.from_lengths(torch.tensor([1.5 + 2j, 2, 3j]), [2, 0, 1])
+    with AtenOnly():
+        assert jt.sum().tolist() == [3.5 + 2j, 0, 3j]
+
+
 @each(INFERENCE if WIDE else subjects.named("HSTULayer"))
 def test_export_aten_only(subject):
     program = exported(subject, aten_only=True)

@@ -111,7 +111,7 @@ def test_a_tiny_log_with_short_histories(tmp_path, capsys):
 def test_bad_input_exits_with_a_message(example, tmp_path, capsys):
     with pytest.raises(SystemExit, match=r"some user must have \d events or more, got 2"):
         example.main(write_log(tmp_path / "log.csv", ["a,x,5,1", "a,y,1,2"]))
-    for flag, value in (("--epochs", "-1"), ("--device", "tpu"), ("--device", "cuda:99")):
+    for flag, value in (("--epochs", "-1"), *(("--device", x) for x in ("tpu", "cpu:", "cuda:99"))):
         with pytest.raises(SystemExit):
             example.main([flag, value])
         assert re.search(f"argument {flag}: .*got {value}", capsys.readouterr().err)

@@ -27,7 +27,9 @@ class _Block(NamedTuple):
     lookups: list[tuple[int, Tensor, Tensor]]  # Which bias table, that table, [n, m, l] indices
 
 
-def _hidden(i: Tensor, j: Tensor, lengths: Tensor, targets: Tensor | int, spec: Spec) -> Tensor:
+def hidden_pairs(
+    i: Tensor, j: Tensor, lengths: Tensor, targets: Tensor | int, spec: Spec
+) -> Tensor:
     shift = max(spec.contextual_len - 1, 0)
     last_rank = (lengths - targets - shift).clamp(min=0)
     rank_i, rank_j = ((p - shift).clamp(min=0).minimum(last_rank) for p in (i, j))
@@ -67,7 +69,7 @@ def _blocks(q: Tensor, k: Tensor, spec: Spec) -> Iterator[_Block]:
             j = torch.arange(seen, device=q.device)[None]
             queries = ends[rows + 1] - length + i.minimum(length - 1)
             keys = offsets[rows] + j.minimum(length - 1)
-            hidden = _hidden(i[:, :, None], j[:, None], length[:, None], targets, spec)
+            hidden = hidden_pairs(i[:, :, None], j[:, None], length[:, None], targets, spec)
             lookups = []
             if spec.position_bias is not None:
                 reach = spec.position_bias.shape[0] // 2

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .copy import words
 from .rows import accumulator, item_rows, spans, trusted
 
 
@@ -19,7 +20,7 @@ def broadcast(out: Tensor, entries: Tensor, offsets: Tensor) -> None:
 
 def gather(out: Tensor, tables: Tensor, indices: Tensor) -> None:
     slots = flat_slots(indices, tables.shape[0] // indices.shape[0])
-    torch.index_select(tables, 0, slots, out=out)
+    torch.index_select(words(tables), 0, slots, out=words(out))
 
 
 def combine(out: Tensor, routed: Tensor, places: Tensor, weights: Tensor | None) -> None:
@@ -48,18 +49,18 @@ def dispatch(
     weights: Tensor | None,
     partner: Tensor | None,
 ) -> None:
-    assignments, wide = owners.clamp(0, places.numel() - 1), accumulator(tokens.dtype)
-    torch.index_select(tokens, 0, assignments // places.shape[1], out=out)
+    assignments = owners.clamp(0, places.numel() - 1)
+    torch.index_select(words(tokens), 0, assignments // places.shape[1], out=words(out))
     if partner is not None:
         for term, lines in enumerate(places.clamp(0, out.shape[0] - 1).unbind(1)):
-            products = partner.index_select(0, lines).to(wide).mul_(tokens)
+            products = partner.index_select(0, lines).to(accumulator(tokens.dtype)).mul_(tokens)
             dots.view(places.shape)[:, term] = products.sum(1)
     if weights is not None:
-        out *= weights.flatten()[assignments, None].to(wide)
+        out *= weights.flatten()[assignments, None].to(accumulator(tokens.dtype))
     if out.is_cpu:  # Where listing the padding costs no sync, it saves a pass over the data.
-        out.index_fill_(0, (owners < 0).nonzero().flatten(), 0)
+        words(out).index_fill_(0, (owners < 0).nonzero().flatten(), 0)
     else:
-        out.masked_fill_(owners[:, None] < 0, 0)
+        words(out).masked_fill_(owners[:, None] < 0, 0)
 
 
 def link(

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from .gather import flat_slots
-from .rows import accumulator, item_rows, trusted
+from .rows import accumulator, item_rows, summable, trusted
 
 
 def _sums(values: Tensor, slots: Tensor, size: int) -> Tensor:
-    inexact = values.is_floating_point() or values.is_complex()
-    values = values.to(accumulator(values.dtype) if inexact else torch.int64)
+    values = summable(values)
     return values.new_zeros((size, values.shape[1])).index_add_(0, slots, values)
 
 

@@ -18,6 +18,19 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def inexact(values: Tensor) -> bool:
+    return values.is_floating_point() or values.is_complex()
+
+
+def summable(values: Tensor) -> Tensor:
+    """`values` in float32 at least, or in int64."""
+    return values.to(accumulator(values.dtype) if inexact(values) else torch.int64)
+
+
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 def running_total(lengths: Tensor) -> Tensor:
     """The offsets of rows with these lengths, in their dtype."""
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=lengths.dtype), (1, 0))

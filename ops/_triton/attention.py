@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._attention import Spec
 from .._backend import interpreting
+from .._pytorch.rows import contiguous
 from . import attention_bias as bias
 from .attention_bias_grad import Sums
 from .attention_kernels import key_kernel, query_kernel
@@ -80,7 +81,7 @@ class _Problem:
             precision = (
                 "tf32x3"  # Three TF32 products are as accurate as one in float32, and faster.
             )
-        self.rows = [None if x is None else x.contiguous() for x in spec[:3]]
+        self.rows = contiguous(*spec[:3])
         self.tables = bias.prepare(spec, self.reach, q, k)
         masks = (spec.max_attn_len, spec.contextual_len)
         self.scalars = (self.batch, k.shape[0], queries, *masks, self.reach, spec.alpha, spec.scale)

@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._attention import BUCKET_WIDTH, TIME_BUCKETS, Spec
+from .._pytorch.rows import contiguous
 from .launch import Launcher, cdiv
 
 _BUCKETS = tl.constexpr(TIME_BUCKETS)
@@ -240,7 +241,7 @@ class Tables(NamedTuple):
 
 
 def prepare(spec: Spec, reach: int, q: Tensor, k: Tensor) -> Tables:
-    position, time, *clocks = (x if x is None else x.contiguous() for x in spec[3:7])
+    position, time, *clocks = contiguous(*spec[3:7])
     if position is None and time is None:
         return Tables()
     keys, queries = k.shape[0], q.shape[0]

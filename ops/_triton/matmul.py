@@ -222,7 +222,7 @@ def _bmm_tiles(like: Tensor, k: int, n: int) -> _Tiles:
     return _Tiles(128, 32, 128, 4, 4)
 
 
-def _product_tiles(like: Tensor, k: int, n: int) -> _Tiles:
+def _product_tiles(like: Tensor, n: int) -> _Tiles:
     if like.dtype == torch.float32:
         return _Tiles(32, 64, 64, 4, 3)
     if n <= 256 and is_hopper(like):
@@ -286,7 +286,7 @@ def row_products(
 ) -> None:
     (batch, k, n), total = products.shape, left.shape[0]
     left, right = unit_step(left), unit_step(right)
-    tiles = _product_tiles(left, k, n)
+    tiles = _product_tiles(left, n)
     if back is not None and dense is not None and not (n <= tiles.n and dense.is_contiguous()):
         bmm(back, right, offsets, dense.transpose(1, 2), None)
         back = dense = None

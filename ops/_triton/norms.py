@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from .._dropout import Dropout
+from .._pytorch.norms import Pair
+from .._pytorch.rows import contiguous
 from .launch import Launcher, cdiv, power_of_two, processors
 from .norms_kernels import (
     gate_backward_kernel,
@@ -14,8 +16,6 @@ from .norms_kernels import (
     normalize_backward_kernel,
     normalize_kernel,
 )
-
-Pair = tuple[Tensor | None, Tensor | None]
 
 # For each kernel, the elements of a tile and of a thread.
 _SHARES = {
@@ -33,10 +33,6 @@ def _tiling(kernel: Launcher, width: int) -> dict[str, int]:
     items = min(max(tile // wide, 1), 64)
     warps = min(max(items * wide // (32 * thread), 1), 16)
     return {"ITEMS": items, "WIDTH": width, "WIDE": wide, "num_warps": warps}
-
-
-def _dense(*vectors: Tensor | None) -> list[Tensor | None]:
-    return [None if vector is None else vector.contiguous() for vector in vectors]
 
 
 def _run_backward(
@@ -66,14 +62,14 @@ def normalize(
 ) -> None:
     total, width = x.shape
     tiling = _tiling(normalize_kernel, width)
-    tensors = (normed, out, x, *_dense(weight, bias, shift))
+    tensors = (normed, out, x, *contiguous(weight, bias, shift))
     normalize_kernel(cdiv(total, tiling["ITEMS"]), *tensors, total, **tiling)
 
 
 def normalize_backward(
     dx: Tensor, normed: Tensor, grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Pair:
-    tensors = (dx, normed, grad, x, *_dense(weight, bias))
+    tensors = (dx, normed, grad, x, *contiguous(weight, bias))
     learned = weight is not None or bias is not None
     return _run_backward(normalize_backward_kernel, tensors, x, learned, NORMED=normed.stride(0))
 
@@ -90,7 +86,7 @@ def gate(
     tiling = _tiling(gate_kernel, width)
     gate_kernel(
         cdiv(total, tiling["ITEMS"]),
-        *(gated, uvqk, a, *_dense(weight, bias), dropout.seed),
+        *(gated, uvqk, a, *contiguous(weight, bias), dropout.seed),
         *(total, dropout.threshold, dropout.gain),
         PROJECTED=uvqk.shape[1],
         CONCAT=gated.shape[1] > width,
@@ -110,7 +106,7 @@ def gate_backward(
 ) -> Pair:
     return _run_backward(
         gate_backward_kernel,
-        (buffer, da, uvqk, a, *_dense(weight, bias), dropout.seed),
+        (buffer, da, uvqk, a, *contiguous(weight, bias), dropout.seed),
         a,
         weight is not None or bias is not None,
         dropout.threshold,
