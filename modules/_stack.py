@@ -113,12 +113,16 @@ def _recent_times(
     total_old: int,
     total: int,
     kernel: str,
+    total_recent: int | None = None,
 ) -> Tensor | None:
     if times is None:
         return None
     if times.dim() != 1 or times.size(0) != total:
         raise ValueError(f"{name} must have shape [{total}], got {list(times.shape)}")
-    parts = torch.ops.jagged.split(times, old, recent, None, None, context, total_old, None, kernel)
+    # With a size found by subtraction, torch 2.11's AOTInductor asserts on a symbol that is gone.
+    parts = torch.ops.jagged.split(
+        times, old, recent, None, None, context, total_old, total_recent, kernel
+    )
     return parts[1]
 
 
@@ -157,8 +161,8 @@ class L2Layer(nn.Module):
         old, recent = parts[0], parts[1]
         totals = (old.values.size(0), x.values.size(0))
         cut = (old.offsets, recent.offsets, context, *totals, kernel_name(Kernel.AUTO))
-        timestamps = _recent_times("timestamps", timestamps, *cut)
-        query_times = _recent_times("query_times", query_times, *cut)
+        timestamps = _recent_times("timestamps", timestamps, *cut, recent.values.size(0))
+        query_times = _recent_times("query_times", query_times, *cut, recent.values.size(0))
         return old.concat_l2(self.layer(recent, num_targets, timestamps, query_times), context)
 
     def extra_repr(self) -> str:

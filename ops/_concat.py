@@ -186,7 +186,9 @@ def _check_split(
 def _split_fake(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     total_left = _check_split(values, *args)[-1]
     total, *dims = values.shape
-    total_right = None if total_left is None else total - total_left
+    total_right = args[6]
+    if total_right is None and total_left is not None:
+        total_right = total - total_left
     return (
         values.new_empty((dynamic_size(total_left), *dims)),
         values.new_empty((dynamic_size(total_right), *dims)),
