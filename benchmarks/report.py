@@ -39,7 +39,7 @@ def _figure(value: float | None) -> str:
 
 
 def _time(result: Result, entry: str) -> str:
-    """An entry's time, and in brackets the GPU's share if the host added a tenth or more."""
+    """An entry's time, and in brackets its GPU time if that is a tenth or more lower."""
     time, gpu = result["times"].get(entry), result["gpu"].get(entry)
     return _figure(time) + (f" [{_figure(gpu)}]" if gpu is not None and 1.1 * gpu < time else "")
 

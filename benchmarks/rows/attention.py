@@ -52,6 +52,7 @@ def attention(
     )
 
 
+_PASSES = (("", "forward"), ("backward ", "backward"))
 _TARGETS = {
     ("long", 64): (950, 3100),
     ("uniform", 64): (700, 2200),
@@ -67,7 +68,7 @@ ROWS = [
             partial(attention, workload, width, passes),
             both[n],
         )
-        for n, (label, passes) in enumerate((("", "forward"), ("backward ", "backward")))
+        for n, (label, passes) in enumerate(_PASSES)
         for (workload, width), both in _TARGETS.items()
     ),
     *(
@@ -80,28 +81,19 @@ ROWS = [
     ),
     *(
         Row(
-            f"attention {workload} d{width}",
-            partial(attention, workload, width, "forward"),
+            f"attention {label}{workload} d{width}{' float32' * (dtype == torch.float32)}",
+            partial(attention, workload, width, passes, dtype=dtype),
             suite="cliffs",
         )
-        for workload, width in (
-            ("uniform", 50),
-            ("uniform", 256),
-            ("movielens", 64),
-            ("tenfold", 64),
-            ("tiny", 64),
+        for workload, width, dtype, count in (
+            ("uniform", 50, torch.bfloat16, 2),
+            ("uniform", 256, torch.bfloat16, 2),
+            ("movielens", 64, torch.bfloat16, 1),
+            ("tenfold", 64, torch.bfloat16, 1),
+            ("tiny", 64, torch.bfloat16, 1),
+            ("skewed", 64, torch.float32, 2),
+            ("skewed", 128, torch.float32, 1),
         )
-    ),
-    *(
-        Row(
-            f"attention {label}skewed d{width} float32",
-            partial(attention, "skewed", width, passes, dtype=torch.float32),
-            suite="cliffs",
-        )
-        for label, passes, width in (
-            ("", "forward", 64),
-            ("backward ", "backward", 64),
-            ("", "forward", 128),
-        )
+        for label, passes in _PASSES[:count]
     ),
 ]

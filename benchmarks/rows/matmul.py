@@ -28,7 +28,9 @@ def bmm(workload: str, width: int, back: bool, dtype: torch.dtype = DTYPE) -> Be
         )
 
     def grouped() -> Call:
-        return partial(torch._grouped_mm, jt.values, dense, jt.offsets[1:].int())
+        # It takes at most 1,023 groups. Leaving out the last of 1,024 rows is in its favour.
+        ends = jt.offsets[1:1024].int()
+        return partial(torch._grouped_mm, jt.values[: int(ends[-1])], dense[:1023], ends)
 
     def fbgemm() -> Call:
         import fbgemm_gpu  # noqa: F401
@@ -42,7 +44,7 @@ def bmm(workload: str, width: int, back: bool, dtype: torch.dtype = DTYPE) -> Be
     peers = {"gr": gr} if DEVICE == "cuda" else {"torch loop": lambda: timed(loop)}
     if not back and workload != "experts":
         peers["fbgemm, no bias"] = fbgemm
-    if not back and dtype == torch.bfloat16 and width % 8 == 0:
+    if not back and dtype == torch.bfloat16 and width % 8 == 0 and len(counts) <= 1024:
         peers["torch _grouped_mm, no bias"] = grouped
     by_torch = lambda: jt.bmm(dense, bias, kernel=Kernel.PYTORCH).values  # noqa: E731
     return Bench(
