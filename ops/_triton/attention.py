@@ -104,16 +104,22 @@ class _Problem:
         kernel: Launcher,
         tiles: _Tiles,
         programs: int,
-        streamed: tuple[int, int],
+        streamed: tuple[int, ...],
         tensors: list[Any],
         sums: tuple[Any, ...] = (),
         **constants: Any,
     ) -> None:
         """`streamed` has the places among `tensors` of the two that the kernel's loop reads."""
         strides = [n for x in tensors for n in ((0, 0) if x is None else x.stride()[:2])]
-        height = tiles.queries if kernel is key_kernel else tiles.keys
-        operands = [(tensors[n], height, self.widths[tensors[n].shape[2]]) for n in streamed]
-        (tensors[streamed[0]], tensors[streamed[1]]), tma = descriptors(*operands, wanted=self.half)
+        sides = (tiles.keys, tiles.queries) if kernel is key_kernel else (tiles.queries, tiles.keys)
+        # Triton waits for each TMA outside the loop in turn, which the bias' slower programs feel.
+        places = streamed if self.biased else [n for n, x in enumerate(tensors) if x is not None]
+        operands, tma = descriptors(
+            *((tensors[n], sides[n in streamed], self.widths[tensors[n].shape[2]]) for n in places),
+            wanted=self.half,
+        )
+        for place, operand in zip(places, operands, strict=True):
+            tensors[place] = operand
         kernel(
             programs,
             *(*self.rows, *self.tables, *tensors, *sums, *self.scalars, *strides),
@@ -121,6 +127,7 @@ class _Problem:
             KEYS=tiles.keys,
             ALIGN=alignment(*strides),
             TMA=tma,
+            HELD_TMA=tma and not self.biased,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             **self.constants,

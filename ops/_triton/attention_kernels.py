@@ -2,8 +2,8 @@
 
 The backward is two passes, one over query tiles and one over key tiles, so it needs no atomics
 and no float32 copy of a gradient. Queries, keys and gradients outside a row load as zero, which
-makes their terms vanish without a mask. Only the tiles that a loop streams come by TMA: Triton
-waits for each of the others in turn, whereas plain loads and stores overlap.
+makes their terms vanish without a mask. `TMA` is for the tiles that a loop streams, and
+`HELD_TMA` for those that it holds and writes.
 """
 
 import triton
@@ -152,6 +152,7 @@ def query_kernel(
     PLAIN: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
+    HELD_TMA: tl.constexpr,
     ASM: tl.constexpr,
     FAST: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -183,10 +184,10 @@ def query_kernel(
         asked_span = time_span(query_clock, first, QUERIES)
         earliest, latest = time_span(key_clock, tile_at(0, walk, KEYS, PLAIN), KEYS)
     here = (query_start, asked, first, head)
-    q_tiles = _load_heads((q, q_item, q_head), here, GROUP, QUERIES, WIDE_QK, DQK, ALIGN, False)
+    q_tiles = _load_heads((q, q_item, q_head), here, GROUP, QUERIES, WIDE_QK, DQK, ALIGN, HELD_TMA)
     if grad is not None:
         upstream = _load_heads(
-            (grad, grad_item, grad_head), here, GROUP, QUERIES, WIDE_V, DV, ALIGN, False
+            (grad, grad_item, grad_head), here, GROUP, QUERIES, WIDE_V, DV, ALIGN, HELD_TMA
         )
         copy = tl.program_id(0) % copies.to(tl.int32)
     if levels is not None:
@@ -254,7 +255,7 @@ def query_kernel(
         scaled = results[n] * (scale if grad is None else 0.5 * alpha * scale)
         at = (query_start, asked, first, head + n, 0)
         store_tile(
-            (out, out_item, out_head), *at, scaled, DV if grad is None else DQK, ALIGN, False
+            (out, out_item, out_head), *at, scaled, DV if grad is None else DQK, ALIGN, HELD_TMA
         )
 
 
@@ -303,6 +304,7 @@ def key_kernel(
     PLAIN: tl.constexpr,
     ALIGN: tl.constexpr,
     TMA: tl.constexpr,
+    HELD_TMA: tl.constexpr,
     ASM: tl.constexpr,
     FAST: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -327,8 +329,8 @@ def key_kernel(
             query_clock, tile_at(0, walk, QUERIES, PLAIN) - skipped, QUERIES
         )
     here = (start, length, key, head, 0)
-    k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, False)
-    v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, False)
+    k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, HELD_TMA)
+    v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, HELD_TMA)
     BIASED: tl.constexpr = positions is not None or levels is not None
     if levels is not None:
         table = share_levels(cells) if ASM else levels
@@ -360,7 +362,7 @@ def key_kernel(
             weights, pull = tl.where(seen, weights, 0.0), tl.where(seen, pull, 0.0)
         dv_tile = tl.dot(weights.to(q_tile.dtype), upstream, dv_tile, input_precision=PRECISION)
         dk_tile = tl.dot(pull.to(q_tile.dtype), q_tile, dk_tile, input_precision=PRECISION)
-        if BIASED:
+        if BIASED or not TMA or WIDE_QK + WIDE_V > 256:  # Else ptxas would serialise the products.
             dk_tile, dv_tile = _pinned(dk_tile, FAST), _pinned(dv_tile, FAST)
-    store_tile((dk, dk_item, dk_head), *here, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, False)
-    store_tile((dv, dv_item, dv_head), *here, dv_tile * scale, DV, ALIGN, False)
+    store_tile((dk, dk_item, dk_head), *here, dk_tile * (0.5 * alpha * scale), DQK, ALIGN, HELD_TMA)
+    store_tile((dv, dv_item, dv_head), *here, dv_tile * scale, DV, ALIGN, HELD_TMA)
