@@ -78,9 +78,8 @@ class _Problem:
         self.biased = spec.position_bias is not None or spec.time_bias is not None
         self.half, precision = q.dtype != torch.float32, dot_precision(q.dtype)
         if not self.half and precision == "ieee" and max(dqk, dv) <= 128:
-            precision = (
-                "tf32x3"  # Three TF32 products are as accurate as one in float32, and faster.
-            )
+            # Three TF32 products are as accurate as one in float32, and faster.
+            precision = "tf32x3"
         self.rows = contiguous(*spec[:3])
         self.tables = bias.prepare(spec, self.reach, q, k)
         masks = (spec.max_attn_len, spec.contextual_len)
