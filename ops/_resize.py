@@ -16,6 +16,7 @@ from . import _checks as checks
 from ._backend import Kernel, backward_kernel, kernel_name
 from ._library import define, dynamic_size, only_needed
 from ._offsets import COPY
+from ._pytorch.rows import inexact
 
 
 def _is_left(side: str, name: str = "side") -> bool:
@@ -100,7 +101,7 @@ resize = define(
 
 def _check_padding(values: Tensor, offsets: Tensor, max_len: int | None, fill: float) -> int:
     checks.check_count("max_len", max_len)
-    if fill and not (values.is_floating_point() or values.is_complex()):
+    if fill and not inexact(values):
         info = None if values.dtype == torch.bool else torch.iinfo(values.dtype)
         low, high = (0, 1) if info is None else (info.min, info.max)
         if not low <= fill <= high or fill != int(fill):
