@@ -53,7 +53,8 @@ def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
 
 def take(values: Tensor, items: Tensor, real: Tensor, fill: float = 0) -> Tensor:
     """`values[items]` where `real`, and `fill` elsewhere. `values` may be empty."""
-    filler = values.new_full((1, *values.shape[1:]), fill)
+    # Only a scalar's fill rounds a value that is too large to infinity; others refuse it.
+    filler = values.new_full((), fill).expand(1, *values.shape[1:])
     return _at(torch.cat([filler, values]), torch.where(real, items + 1, 0))
 
 
@@ -241,7 +242,7 @@ def plan_from_bins(
 
 
 def plan_from_experts(experts: Tensor, num_experts: int, block: int) -> tuple[Tensor, ...]:
-    order, offsets = group_ids(experts.flatten(), experts, num_experts)
+    order, offsets = sort_ids(experts.flatten().long(), num_experts)
     total = routed_total(experts, num_experts, block)
     starts = running_total((offsets.diff() + block - 1) // block * block)[:-1]
     padded = torch.cat([starts, starts.new_full((1,), total)])

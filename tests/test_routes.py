@@ -120,6 +120,12 @@ def test_aten_forms(subject):
         assert_same(actual, module(*args), lengths)
 
 
+def test_an_exported_padding_value_too_large_for_the_dtype_rounds_to_infinity():
+    jt = jagged.JaggedTensor.from_lengths(torch.zeros(3, 2, dtype=torch.float16), [1, 2])
+    program = jagged.export(lambda x: x.to_padded(2, -1e9), (jt,), aten_only=True)
+    assert program.module()(jt)[0].tolist() == [[0, 0], [-float("inf")] * 2]
+
+
 def test_aten_sums_stay_complex():
     jt = jagged.JaggedTensor.from_lengths(torch.tensor([1.5 + 2j, 2, 3j]), [2, 0, 1])
     with AtenOnly():
