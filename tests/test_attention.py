@@ -106,6 +106,36 @@ def test_time_buckets_are_exact_at_their_edges(kernel, dtype):
     assert_matches(*torch.autograd.grad([out.sum(), expected.sum()], [table, exact]), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("now", "sign"), [(0, 1), (1_700_000_001, 1), (1_700_000_001, -1)])
+def test_time_buckets_are_exact_in_tiles_that_straddle_an_edge(now, sign, dtype):
+    edges = (torch.tensor([[17.0], [30], [55]], dtype=torch.float64) * 0.301).exp().ceil().long()
+    items = torch.arange(70)
+    made = (now + items).expand(len(edges), -1)
+    asked = now + sign * edges + items
+    buckets = ((asked[:, :, None] - made[:, None]).abs().double().log() / 0.301).floor().long()
+    # SiLU is the identity from 32 on, and 0 at 0: results count the pairs in odd buckets.
+    table = (torch.arange(129.0, device=DEVICE) % 2 * 32).requires_grad_()
+    q = torch.zeros(made.numel(), 1, 1, device=DEVICE, dtype=dtype)
+    v = (q + 1).requires_grad_()
+    out = ops.hstu_attention(
+        *(q, q, v, torch.arange(len(edges) + 1, device=DEVICE) * len(items)),
+        alpha=1.0,
+        scale=1 / 32,
+        causal=False,
+        time_bias=table,
+        timestamps=made.flatten().to(DEVICE),
+        query_times=asked.flatten().to(DEVICE),
+        kernel=Kernel.TRITON,
+    )
+    dv, d_table = torch.autograd.grad(out.sum(), (v, table))
+    assert out.flatten().round().tolist() == (buckets % 2).sum(2).flatten().tolist()
+    assert dv.flatten().round().tolist() == (buckets % 2).sum(1).flatten().tolist()
+    slopes = torch.where(table == 0, 0.5, 1)
+    counts = buckets.flatten().bincount(minlength=129)
+    assert (32 * d_table / slopes).round().tolist() == counts.tolist()
+
+
 @both_kernels
 @pytest.mark.parametrize("offsets", [[0, 2], [0, 2, 9]])
 def test_a_score_does_not_depend_on_the_batch(kernel, offsets):

@@ -16,6 +16,7 @@ from .launch import KNOWN_TRITON, Launcher, alignment, dot_precision, is_hopper,
 from .tiles import descriptors, unit_step
 
 MAX_HEAD_SIZE = 256
+_INTERPRETED = interpreting()
 
 
 class _Tiles(NamedTuple):
@@ -23,8 +24,10 @@ class _Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # At most, for a thread
 
 
+_THREE_PROGRAMS, _FOUR_PROGRAMS = 168, 128  # The registers at which so many fit a multiprocessor
 # By pass, the width of a program's heads together, and bias. Triton waits for each product before
 # it goes on, so these are small enough for several programs to share a multiprocessor.
 _HOPPER = {
@@ -35,13 +38,12 @@ _HOPPER = {
     ("dq", 128, False): _Tiles(64, 64, 4, 2),
     ("dkv", 128, False): _Tiles(32, 64, 4, 3),
     ("out", 64, True): _Tiles(64, 64, 4, 2),
-    ("dq", 64, True): _Tiles(64, 32, 4, 3),
-    ("dkv", 64, True): _Tiles(32, 64, 4, 3),
-    ("out", 128, True): _Tiles(64, 64, 4, 2),
+    ("dq", 64, True): _Tiles(64, 32, 4, 3, _THREE_PROGRAMS),
+    ("dkv", 64, True): _Tiles(32, 64, 4, 2, _FOUR_PROGRAMS),
+    ("out", 128, True): _Tiles(64, 32, 4, 3, _THREE_PROGRAMS),
     ("dq", 128, True): _Tiles(64, 32, 4, 3),
     ("dkv", 128, True): _Tiles(64, 64, 4, 2),
 }
-_THREE_PROGRAMS = 168  # The registers a thread at which three programs fit a multiprocessor
 
 
 def _tiles(task: str, like: Tensor, width: int, biased: bool) -> _Tiles:
@@ -93,8 +95,8 @@ class _Problem:
             "WIDE_V": self.widths[dv],
             "CAUSAL": spec.causal,
             "PLAIN": spec.causal and spec.num_targets is None and not any(masks),
-            "ASM": KNOWN_TRITON and not interpreting(),
-            "FAST": self.half and not interpreting(),
+            "ASM": KNOWN_TRITON and not _INTERPRETED,
+            "FAST": self.half and not _INTERPRETED,
             "PRECISION": precision,
         }
 
@@ -129,6 +131,8 @@ class _Problem:
             HELD_TMA=tma and not self.biased,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            # Addresses for loads without TMA take more registers.
+            maxnreg=tiles.registers and max(tiles.registers, 0 if tma else _THREE_PROGRAMS),
             **self.constants,
             **constants,
         )
@@ -139,8 +143,7 @@ class _Problem:
         # Narrow heads share a program, and with it the work on the bias.
         group = math.gcd(self.heads, max(128 // max(width, 32), 1)) if tuned and self.biased else 1
         tiles = _tiles("out" if grad is None else "dq", self.q, group * width, self.biased)
-        tight = tuned and sums is not None and group * width <= 64
-        rounded = tuned and sums is not None and sums.unit is None and not interpreting()
+        rounded = tuned and sums is not None and sums.unit is None and not _INTERPRETED
         self._launch(
             query_kernel,
             tiles,
@@ -152,7 +155,6 @@ class _Problem:
             else (sums.position, sums.time, sums.unit, sums.copies),
             GROUP=group,
             BY_WARP=rounded and tiles.queries == 16 * tiles.warps,
-            maxnreg=_THREE_PROGRAMS if tight else None,
         )
 
     def over_keys(self, grad: Tensor, dk: Tensor, dv: Tensor) -> None:

@@ -1,8 +1,12 @@
 """The gradients of attention's bias tables, which the dq pass adds up as it goes.
 
-A tile of the logits' gradient is summed along its diagonals for the position table, and bucket by
-bucket for the time table. The results are added atomically to one of many copies of the sums, which
-a last kernel folds into the tables.
+A tile of the logits' gradient goes by diagonal to the position table's sums, and by bucket to the
+time table's. It is added atomically to one of many copies of the sums, which a last kernel folds
+into the tables.
+
+The position sums' copies come in sets of 8, each for one of 8 adjacent lines of a tile. Copy n of a
+set is shifted by n, and the 8 are interleaved in blocks of 8 sums. So a block of a tile is added,
+as it stands, to 256 adjacent bytes, and no thread needs another's terms.
 
 In deterministic mode all terms are added in fixed point, times `unit`, which gives the same bits
 in any order.
@@ -34,6 +38,31 @@ def _add(places: tl.tensor, terms: tl.tensor, unit: tl.tensor) -> None:
 
 
 @triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first 8 of each 16 lines, and the others. A thread holds the same cells of both."""
+    LINES: tl.constexpr = tile.shape[0] // 2
+    parts = tile.reshape(LINES // 8, 2, 8, tile.shape[1]).permute(0, 2, 3, 1)
+    return parts.reshape(LINES, tile.shape[1], 2).split()
+
+
+@triton.jit
+def _blocks(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A tile cut into blocks of 8 columns."""
+    if tile.shape[1] == 8:
+        return (tile,)
+    else:
+        left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        return _blocks(left) + _blocks(right)
+
+
+@triton.jit
+def _block_place(copy: tl.tensor, column: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Where the block that holds a copy's `column`, of `count`, starts among the position sums."""
+    blocks = (copy >> 3) * tl.cdiv(count + 7, 8) + ((column + (copy & 7)) >> 3)
+    return blocks.to(tl.int64) * 64 + (copy & 7) * 8
+
+
+@triton.jit
 def add_position_gradient(
     sums: tl.tensor,
     copy: tl.tensor,
@@ -43,18 +72,19 @@ def add_position_gradient(
     unit: tl.tensor,
 ) -> None:
     """Add the diagonals of a tile whose first column is `distance` after its first line."""
-    PARTS: tl.constexpr = tile.shape[0] // 16
-    COLUMNS: tl.constexpr = tile.shape[1]
-    # Rotating each line by its number stands the diagonals upright. Some wrap around.
-    columns = tl.arange(0, COLUMNS)
-    ahead = tl.arange(0, 16)[None, :, None] + columns[None, None, :]
-    parts = tile.reshape(PARTS, 16, COLUMNS)
-    upright = tl.gather(parts, tl.broadcast_to(ahead % COLUMNS, parts.shape), 2)
-    middle = reach + _MARGIN
-    places = sums + (copy * (2 * middle + 1) + middle + near(distance, reach))
-    places += columns[None, :] - 16 * tl.arange(0, PARTS)[:, None]
-    _add(places, tl.sum(tl.where(ahead < COLUMNS, upright, 0.0), 1), unit)
-    _add(places - COLUMNS, tl.sum(tl.where(ahead < COLUMNS, 0.0, upright), 1), unit)
+    top, bottom = _halves(tile)
+    lines = tl.arange(0, top.shape[0])[:, None]
+    middle = reach.to(tl.int32) + _MARGIN
+    columns = middle + near(distance, reach) - (lines + (lines & ~7))
+    places = sums + _block_place((copy & ~7) + (-columns & 7), columns, 2 * middle + 1)
+    places += tl.arange(0, 8)[None, :]
+    # A block lies on the same diagonals as the one 8 lines up and 8 columns left.
+    tops, bottoms = _blocks(top), _blocks(bottom)
+    LAST: tl.constexpr = tile.shape[1] // 8 - 1
+    _add(places - 64, bottoms[0], unit)
+    for n in tl.static_range(LAST):
+        _add(places + 64 * n, tops[n] + bottoms[n + 1], unit)
+    _add(places + 64 * LAST, tops[LAST], unit)
 
 
 @triton.jit
@@ -63,51 +93,62 @@ def _sum_of(tile: tl.tensor, buckets: tl.tensor, bucket: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def _either(which: tl.tensor, halves: tl.tensor) -> tl.tensor:
+    return tl.where(which < 2, halves[0], halves[1])
+
+
+@triton.jit
 def add_time_gradient(
     sums: tl.tensor,
     copy: tl.tensor,
     tile: tl.tensor,
-    sole: tl.tensor,
-    buckets: tl.tensor,
+    found: tl.tensor,
     unit: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    """Add each entry of the tile to its bucket's sum.
+    """Add each entry of the tile to the sum of the bucket that `add_time_bias` has `found`.
 
     `HALF` is None, or a 16-bit type in which `warp_sums` may take the tile.
     """
     sums += copy * _LEVELS
-    if HALF is not None:
-        if sole >= 0:
-            add_all(sums + sole, tile)
+    sole, paired, lower, buckets = found
+    if sole >= 0:
+        if HALF is not None:
+            add_all(sums + (sole >> 2), tile)
         else:
-            add_by_bucket(sums, tile, buckets, HALF)
-    elif sole >= 0:
-        _add(sums + sole, tl.sum(tile), unit)
+            _add(sums + (sole >> 2), tl.sum(tile), unit)
+    elif paired:
+        below = _halves(tl.sum(tl.where(buckets == lower, tile, 0.0), 1, keep_dims=True))
+        above = _halves(tl.sum(tl.where(buckets == lower, 0.0, tile), 1, keep_dims=True))
+        # The four threads that share two lines add one sum each.
+        which = tl.arange(0, 4)[None, :]
+        terms = tl.where(which % 2 == 0, _either(which, below), _either(which, above))
+        places = (_either(which, _halves(lower)) >> 2) + which % 2
+        _add(sums + places.reshape(places.numel), terms.reshape(terms.numel), unit)
+    elif HALF is not None:
+        add_by_bucket(sums, tile, buckets, HALF)
     else:
+        buckets >>= 2
         for first in range(tl.min(buckets), tl.max(buckets) + 1, _GROUP):
             even = tl.join(_sum_of(tile, buckets, first), _sum_of(tile, buckets, first + 2))
             odd = tl.join(_sum_of(tile, buckets, first + 1), _sum_of(tile, buckets, first + 3))
             _add(sums + first + tl.arange(0, _GROUP), tl.join(even, odd).reshape(_GROUP), unit)
 
 
-@Launcher
-def _fold_kernel(
+@triton.jit
+def _fold(
     table: tl.tensor,
     sums: tl.tensor,
-    unit: tl.tensor,
-    size: tl.int64,
-    before: tl.int64,
-    count: tl.int64,
-    copies: tl.int64,
-    factor: tl.float32,
+    first: tl.tensor,
+    size: tl.tensor,
+    copies: tl.tensor,
+    factor: tl.tensor,
+    POSITION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program writes one block of the table, each entry the sum of one of `count` columns.
-
-    The table's entries are the columns from `before` on; those beyond its ends go to the ends.
-    """
-    first = tl.program_id(0) * BLOCK
+    """Write a block of a table. The sums beyond the position table's ends go to those ends."""
+    before = _MARGIN if POSITION else 0
+    count = size + 2 * before
     entries = first + tl.arange(0, BLOCK)
     begin = tl.where(first == 0, 0, before + first)
     end = tl.where(first + BLOCK >= size, count, before + first + BLOCK)
@@ -118,21 +159,49 @@ def _fold_kernel(
         for top in range(0, copies, 128):
             lines = top + tl.arange(0, 128)[:, None]
             mask = (lines < copies) & (columns < end)[None, :]
-            parts += tl.load(sums + lines * count + columns[None, :], mask, other=0)
+            if POSITION:
+                places = _block_place(lines, columns[None, :], count) + (columns + lines) % 8
+            else:
+                places = lines * _LEVELS + columns[None, :]
+            parts += tl.load(sums + places, mask, other=0)
         owners = tl.minimum(tl.maximum(columns - before, 0), size - 1)
         result += tl.sum(
             tl.where(entries[:, None] == owners[None, :], tl.sum(parts, 0)[None, :], 0), 1
         )
+    tl.store(table + entries, result.to(tl.float32) * factor, entries < size)
+
+
+@Launcher
+def _fold_kernel(
+    position: tl.tensor,
+    time: tl.tensor,
+    position_sums: tl.tensor,
+    time_sums: tl.tensor,
+    unit: tl.tensor,
+    position_size: tl.int64,
+    time_size: tl.int64,
+    copies: tl.int64,
+    factor: tl.float32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program writes one block of one table."""
     if unit is not None:
         factor /= tl.load(unit)
-    tl.store(table + entries, result.to(tl.float32) * factor, entries < size)
+    first = (tl.program_id(0) - tl.cdiv(time_size, BLOCK)) * BLOCK
+    if first < 0:
+        if time_sums is not None:
+            _fold(
+                time, time_sums, tl.program_id(0) * BLOCK, time_size, copies, factor, False, BLOCK
+            )
+    elif position_sums is not None:
+        _fold(position, position_sums, first, position_size, copies, factor, True, BLOCK)
 
 
 class Sums:
     """Where the dq pass adds the tables' gradients."""
 
     def __init__(self, tables: Tables, reach: int, grad: Tensor, v: Tensor) -> None:
-        self.unit = self.position = self.time = None
+        self.unit = None
         dtype = torch.float32
         if torch.are_deterministic_algorithms_enabled():
             # No logit's gradient exceeds 2.2 |grad_i| |v_j|, and no sum has more terms than this.
@@ -140,17 +209,20 @@ class Sums:
             terms = grad.shape[1] * (grad.shape[0] + 1) * (v.shape[0] + 1)
             self.unit = 2.0**61 / min(terms, 2**40) / (grads * values).clamp(min=1e-18)
             dtype = torch.int64
-        width = 2 * (reach + _MARGIN.value) + 1
-        self.copies = max(1, min(_MOST_COPIES, _SUMS_BYTES // (4 * width)))
-        if tables.positions is not None:
-            self.position = grad.new_zeros((self.copies, width), dtype=dtype)
-        if tables.levels is not None:
-            self.time = grad.new_zeros((self.copies, _LEVELS.value), dtype=dtype)
+        width = cdiv(2 * (reach + _MARGIN.value) + 8, 8) * 8
+        self.copies = 8 * max(1, min(_MOST_COPIES, _SUMS_BYTES // (4 * width)) // 8)
+        sizes = (
+            0 if tables.positions is None else self.copies * width,
+            0 if tables.levels is None else self.copies * _LEVELS.value,
+        )
+        parts = grad.new_zeros(sum(sizes), dtype=dtype).split_with_sizes(sizes)
+        self.position, self.time = (p if n else None for p, n in zip(parts, sizes, strict=True))
 
     def fold(self, position: Tensor, time: Tensor, factor: float) -> None:
-        """Write the tables' gradients, times `factor`."""
-        for table, sums, before in ((position, self.position, _MARGIN.value), (time, self.time, 0)):
-            if sums is not None:
-                (size,), (copies, count) = table.shape, sums.shape
-                arguments = (table, sums, self.unit, size, before, count, copies, factor)
-                _fold_kernel(cdiv(size, _FOLD_BLOCK), *arguments, BLOCK=_FOLD_BLOCK)
+        """Write the tables' gradients, times `factor`. An absent table's is empty."""
+        sizes = (position.numel(), time.numel())
+        _fold_kernel(
+            cdiv(sizes[0], _FOLD_BLOCK) + cdiv(sizes[1], _FOLD_BLOCK),
+            *(position, time, self.position, self.time, self.unit, *sizes, self.copies, factor),
+            BLOCK=_FOLD_BLOCK,
+        )

@@ -9,18 +9,10 @@ makes their terms vanish without a mask. `TMA` is for the tiles that a loop stre
 import triton
 import triton.language as tl
 
-from .attention_bias import (
-    TILE,
-    add_time_bias,
-    load_levels,
-    load_times,
-    position_tile,
-    share_levels,
-    sole_bucket,
-    time_span,
-)
+from .attention_bias import TILE, position_tile
 from .attention_bias_grad import add_position_gradient, add_time_gradient
 from .attention_mask import describe_row, keys_of, needs_mask, queries_of, tile_at, visible
+from .attention_times import add_time_bias, load_levels, load_times, share_levels, time_span
 from .launch import Launcher
 from .rows import find_tile, row_bounds
 from .tiles import load_tile, store_tile
@@ -180,9 +172,9 @@ def query_kernel(
     if levels is not None:
         key_clock = (times, keys + queries + TILE, start, length)
         query_clock = (times, keys + queries + TILE, keys + query_start, asked)
-        asked_at = load_times(query_clock, first, QUERIES)
+        asked_at = load_times(query_clock, first, QUERIES, ASM)
         asked_span = time_span(query_clock, first, QUERIES)
-        earliest, latest = time_span(key_clock, tile_at(0, walk, KEYS, PLAIN), KEYS)
+        made_span = time_span(key_clock, tile_at(0, walk, KEYS, PLAIN), KEYS)
     here = (query_start, asked, first, head)
     q_tiles = _load_heads((q, q_item, q_head), here, GROUP, QUERIES, WIDE_QK, DQK, ALIGN, HELD_TMA)
     if grad is not None:
@@ -200,13 +192,12 @@ def query_kernel(
         v_tiles = _load_heads((v, v_item, v_head), there, GROUP, KEYS, WIDE_V, DV, ALIGN, TMA)
         bias = tl.full([QUERIES, KEYS], -0.0, tl.float32)  # Adding this costs nothing.
         if positions is not None:
-            bias = position_tile(
-                positions, key - corner, reach, -tl.arange(0, QUERIES), tl.arange(0, KEYS), ASM
-            )
+            bias = position_tile(positions, key - corner, reach, QUERIES, KEYS, 1, ASM)
         if levels is not None:
-            sole = sole_bucket(table, asked_span, (earliest, latest))
-            earliest, latest = time_span(key_clock, tile_at(step + 1, walk, KEYS, PLAIN), KEYS)
-            bias, buckets = add_time_bias(bias, table, sole, asked_at, key_clock, key)
+            made_at = load_times(key_clock, key, KEYS, ASM)
+            coming = time_span(key_clock, tile_at(step + 1, walk, KEYS, PLAIN), KEYS)
+            bias, found = add_time_bias(bias, table, asked_at, asked_span, made_at, made_span)
+            made_span = coming
         updated = ()  # type: tuple[tl.tensor, ...]
         for n in tl.static_range(GROUP):
             half = (
@@ -242,15 +233,8 @@ def query_kernel(
                 if positions is not None:
                     add_position_gradient(position_sums, copy, summed, key - corner, reach, unit)
                 if levels is not None:
-                    add_time_gradient(
-                        time_sums,
-                        copy,
-                        summed,
-                        sole,
-                        buckets,
-                        unit,
-                        k_tiles[0].dtype if BY_WARP else None,
-                    )
+                    HALF: tl.constexpr = k_tiles[0].dtype if BY_WARP else None
+                    add_time_gradient(time_sums, copy, summed, found, unit, HALF)
     for n in tl.static_range(GROUP):
         scaled = results[n] * (scale if grad is None else 0.5 * alpha * scale)
         at = (query_start, asked, first, head + n, 0)
@@ -324,10 +308,8 @@ def key_kernel(
     if levels is not None:
         key_clock = (times, keys + queries + TILE, start, length)
         query_clock = (times, keys + queries + TILE, keys + query_start, asked)
-        made_at, made_span = load_times(key_clock, key, KEYS), time_span(key_clock, key, KEYS)
-        earliest, latest = time_span(
-            query_clock, tile_at(0, walk, QUERIES, PLAIN) - skipped, QUERIES
-        )
+        made_at, made_span = load_times(key_clock, key, KEYS, ASM), time_span(key_clock, key, KEYS)
+        asked_span = time_span(query_clock, tile_at(0, walk, QUERIES, PLAIN) - skipped, QUERIES)
     here = (start, length, key, head, 0)
     k_tile = load_tile((k, k_item, k_head), *here, KEYS, WIDE_QK, DQK, ALIGN, HELD_TMA)
     v_tile = load_tile((v, v_item, v_head), *here, KEYS, WIDE_V, DV, ALIGN, HELD_TMA)
@@ -343,14 +325,13 @@ def key_kernel(
         upstream = load_tile((grad, grad_item, grad_head), *there, QUERIES, WIDE_V, DV, ALIGN, TMA)
         bias = tl.full([KEYS, QUERIES], -0.0, tl.float32)
         if positions is not None:
-            bias = position_tile(
-                positions, key - corner, reach, tl.arange(0, KEYS), -tl.arange(0, QUERIES), ASM
-            )
+            bias = position_tile(positions, key - corner, reach, KEYS, QUERIES, -1, ASM)
         if levels is not None:
-            sole = sole_bucket(table, (earliest, latest), made_span)
+            asked_at = load_times(query_clock, corner - skipped, QUERIES, ASM)
             following = tile_at(step + 1, walk, QUERIES, PLAIN) - skipped
-            earliest, latest = time_span(query_clock, following, QUERIES)
-            bias = add_time_bias(bias, table, sole, made_at, query_clock, corner - skipped)[0]
+            coming = time_span(query_clock, following, QUERIES)
+            bias = add_time_bias(bias, table, made_at, made_span, asked_at, asked_span)[0]
+            asked_span = coming
         half = tl.dot(k_tile, q_tile.T, input_precision=PRECISION) * (0.5 * alpha) + bias
         pull = tl.dot(v_tile, upstream.T, input_precision=PRECISION)
         weights, slope = _silu(half, FAST)

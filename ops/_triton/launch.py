@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7."))
 _MOST_VARIANTS = 1024
 _PLAIN_SHARED = 48 * 1024  # A kernel must ask for more shared memory than this.
-_OWN_SHARED = 2 * 1024  # The most that a kernel here declares for itself, unseen by Triton
+_OWN_SHARED = 4 * 1024  # The most that a kernel here declares for itself, unseen by Triton
 
 
 class Launcher:
@@ -55,23 +55,21 @@ class Launcher:
             with torch.cuda.device(device):
                 self(programs, *args, **constants)
             return
-        traits = [device, args[self._strides :], *constants, *constants.values()]
-        values, unaligned = list(args), 0
-        for place, pointer in enumerate(args[: self._pointers]):
+        key, values = [device, *args[self._strides :], *constants, *constants.values()], []
+        for pointer in args[: self._pointers]:
             if pointer is None:
-                traits.append(None)
+                key.append(None)
             elif type(pointer) is TensorDescriptor:
-                traits.append((pointer.base.dtype, *pointer.block_shape))
+                key.append((pointer.base.dtype, *pointer.block_shape))
             else:
-                values[place] = address = pointer.data_ptr()
-                traits.append(pointer.dtype)
-                if address & 15:
-                    unaligned |= 1 << place
-        key = (unaligned, *traits)
-        variant = self._variants.get(key)
+                dtype, pointer = pointer.dtype, pointer.data_ptr()
+                key.append((dtype, "unaligned") if pointer & 15 else dtype)
+            values.append(pointer)
+        variant = self._variants.get(tuple(key))
         if variant is not None:
             run, setup, tail = variant
-            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(programs, 1, 1, stream, *setup, *values, *args[self._pointers :], *tail)
             return
         if KNOWN_TRITON:
             _leave_room(self.jit.warmup(*args, grid=(programs,), **constants))
@@ -79,9 +77,19 @@ class Launcher:
         if KNOWN_TRITON and compiled is not None:
             if len(self._variants) >= _MOST_VARIANTS:
                 self._variants.clear()
-            setup = (compiled.function, compiled.packed_metadata, None, None, None)
             tail = [constants.get(name) for name in self._constants]
-            self._variants[key] = (compiled.run, setup, tail)
+            self._variants[tuple(key)] = (*_entry_point(compiled), tail)
+
+
+def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What launches a compiled kernel, and its arguments between the stream and the kernel's."""
+    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+    if triton.__version__.startswith("3.6.") and not (
+        run.global_scratch_size or run.profile_scratch_size
+    ):
+        options = (run.launch_cooperative_grid, run.launch_pdl, None, None)
+        return run.launch, (compiled.function, *options, *metadata)
+    return run, (compiled.function, *metadata)
 
 
 def _leave_room(compiled: Any) -> None:

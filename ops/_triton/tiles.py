@@ -14,6 +14,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .launch import aligned, is_hopper
 
 _SPAN = tl.constexpr(2**30)
+# In a product's result, a thread's columns agree in these bits, and its lines in all but the next.
+# Adding the two parts of an index apart leaves a thread one address, and constant offsets from it.
+LANE_COLUMNS, OWN_LINES = tl.constexpr(6), tl.constexpr(8)
 
 
 def unit_step(values: Tensor) -> Tensor:
@@ -66,6 +69,19 @@ def descriptors(*operands: tuple[Tensor, int, int], wanted: bool) -> tuple[list[
     if not (wanted and suits_tma(*tensors)):
         return tensors, False
     return [row_descriptor(*operand) for operand in operands], True
+
+
+@triton.jit
+def load_directly(places: tl.tensor, ASM: tl.constexpr) -> tl.tensor:
+    """A `tl.load` straight into registers. Triton's own would pass through shared memory."""
+    if not ASM:
+        return tl.load(places)
+    elif places.dtype.element_ty == tl.int64:
+        text: tl.constexpr = "ld.global.nc.b64 $0, [$1];"
+        return tl.inline_asm_elementwise(text, "=l,l", [places.to(tl.int64)], tl.int64, True, 1)
+    else:
+        single: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
+        return tl.inline_asm_elementwise(single, "=f,l", [places.to(tl.int64)], tl.float32, True, 1)
 
 
 @triton.jit

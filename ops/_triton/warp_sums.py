@@ -101,12 +101,12 @@ _TOTAL = tl.constexpr(
 
 @triton.jit
 def add_by_bucket(sums: tl.tensor, tile: tl.tensor, buckets: tl.tensor, HALF: tl.constexpr) -> None:
-    """Add each entry to `sums[its bucket]`, for buckets below 256 and sums in whole groups.
+    """Add each entry to the sum `buckets` bytes on. There are up to 256 sums, in whole groups.
 
     Each entry must be in one thread alone, and each thread must have a multiple of 16.
     """
     text: tl.constexpr = _FLOAT16 if HALF == tl.float16 else _BFLOAT16
-    operands = [tile, 4 * buckets, sums.to(tl.int64)]
+    operands = [tile, buckets, sums.to(tl.int64)]
     tl.inline_asm_elementwise(text, _OPERANDS, operands, tl.int32, False, _PACK)
 
 
