@@ -9,6 +9,8 @@ from ._backend import Backends
 from ._library import define
 
 COPY = Backends("copy", triton=None, fbgemm=None)
+_KEYS = [(dtype, torch.iinfo(dtype).max - 1) for dtype in (torch.uint8, torch.int16, torch.int32)]
+_RADIX_SORT = 2**15  # From this many keys on, torch sorts ten times faster on a CPU.
 
 
 def _checked_fake(values: Tensor, offsets: Tensor, sync: bool) -> Tensor:
@@ -117,8 +119,15 @@ define(
 
 def sort_ids(ids: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     """Return the stable order that groups `ids`, and the groups' int64 offsets. Never syncs."""
-    ordered, order = torch.sort(ids, stable=True)
-    rows = torch.arange(num_rows + 1, dtype=ids.dtype, device=ids.device)
+    # A radix sort's time goes with the size of its keys.
+    key = next((dtype for dtype, most in _KEYS if num_rows <= most), torch.int64)
+    keys, count = ids.to(key), ids.shape[0]
+    if ids.is_cpu and _RADIX_SORT // 16 <= count < _RADIX_SORT:
+        keys = torch.nn.functional.pad(keys, (0, _RADIX_SORT - count), value=num_rows)
+    ordered, order = torch.sort(keys.contiguous(), stable=True)
+    if order.shape[0] > count:
+        order = order[:count].clone()
+    rows = torch.arange(num_rows + 1, dtype=key, device=ids.device)
     return order, torch.searchsorted(ordered, rows)
 
 
@@ -137,7 +146,7 @@ def _group_fake(ids: Tensor, values: Tensor, num_rows: int, sync: bool) -> tuple
 def _group(ids: Tensor, values: Tensor, num_rows: int, sync: bool) -> tuple[Tensor, Tensor]:
     _check_groups(ids, values, num_rows)
     checks.verify_indices("ids", ids, num_rows, sync)
-    return sort_ids(ids.contiguous(), num_rows)
+    return sort_ids(ids, num_rows)
 
 
 group_ids = define(

@@ -18,7 +18,6 @@ from ._pytorch.rows import as_matrix, contiguous, item_rows, running_total
 from ._rowmath import GATHER
 
 _LINK = Backends("gather", triton=None)
-_KEYS = (torch.uint8, torch.int16, torch.int64)
 
 
 def _check_plan(x: Tensor, places: Tensor, owners: Tensor, weights: Tensor | None) -> None:
@@ -40,7 +39,7 @@ def _combine_fake(
     if not x.is_complex():
         checks.check_floating("x", x)
     checks.check_shape("x", x, owners.shape[0], "...")
-    return x.new_empty((places.shape[0], *x.shape[1:]))
+    return x.new_empty(places.shape[0], *x.shape[1:])
 
 
 def _combine(
@@ -87,7 +86,7 @@ def _dispatch_fake(
 ) -> tuple[Tensor, Tensor]:
     _check_plan(x, places, owners, weights)
     checks.check_shape("x", x, places.shape[0], "...")
-    out = x.new_empty((owners.shape[0], *x.shape[1:]))
+    out = x.new_empty(owners.shape[0], *x.shape[1:])
     if partner is None:
         return out, x.new_empty(0)
     if weights is None:
@@ -193,7 +192,7 @@ def _read_bins(indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tens
 
 
 def _empty_plan(like: Tensor, tokens: int, top_k: int, total: int) -> tuple[Tensor, Tensor]:
-    places = like.new_empty((tokens, top_k), dtype=torch.int64)
+    places = like.new_empty(tokens, top_k, dtype=torch.int64)
     return places, places.new_empty(total)
 
 
@@ -264,9 +263,7 @@ def _experts(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     places, owners, _, counts = _experts_fake(experts, num_experts, block, kernel)
     checks.verify_indices("experts", experts, num_experts)
-    # A radix sort's time goes with the size of its keys.
-    key = next(k for k in _KEYS if num_experts < torch.iinfo(k).max)
-    order, offsets = sort_ids(experts.flatten().to(key).contiguous(), num_experts)
+    order, offsets = sort_ids(experts.flatten(), num_experts)
     bins = offsets[1:]
     torch.diff(offsets, out=counts)
     if block > 1:

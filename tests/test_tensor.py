@@ -54,6 +54,15 @@ def test_group_by_is_stable_and_differentiable():
     assert len(JaggedTensor.group_by(values[:0], [], 0)) == 0
 
 
+@pytest.mark.parametrize("rows", [254, 255, 256, 2**15 - 2, 2**15 - 1, 2**15])
+@pytest.mark.parametrize("count", [50, 3000, 2**15])
+def test_group_by_where_its_sort_changes(rows, count):
+    ids = [rows - 1 - n * n % 1009 % rows for n in range(count)]
+    groups = JaggedTensor.group_by(torch.arange(count, device=DEVICE), tensor(ids), rows)
+    assert groups.values.tolist() == sorted(range(count), key=ids.__getitem__)
+    assert groups.lengths.tolist() == np.bincount(ids, minlength=rows).tolist()
+
+
 def test_reading(jt):
     assert (jt.batch_size, len(jt), jt.dtype, jt.device.type) == (3, 3, torch.float32, DEVICE)
     assert jt.lengths.tolist() == [3, 0, 1]

@@ -76,7 +76,7 @@ def table_gradient(
 ) -> Tensor:
     """Each item sums the queries that drew it, in a fixed order."""
     items = _items(table, positives, negatives).flatten()
-    order, offsets = sort_ids(items.int() if len(table) < 2**31 else items, len(table))
+    order, offsets = sort_ids(items, len(table))
     sums = embedding_bag(
         order // logits.shape[1],
         _unit(queries, logits.dtype, normalize),

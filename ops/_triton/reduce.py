@@ -58,7 +58,7 @@ def _run(
     # run at once.
     abreast = 2 * items <= tile * batch and batch * across > _RESIDENT * units
     short = max(3 * items // batch, 16) if abreast else -1
-    parts = values.new_empty((2 * chunks, 2, width), dtype=torch.float32)
+    parts = values.new_empty(2 * chunks, 2, width, dtype=torch.float32)
     sizes = (offsets, parts, batch, items, chunk)
     arguments = (out, values, other, order, *sizes, *strides)
     programs = 2 * chunks + (cdiv(batch, lanes) if abreast else batch)
@@ -113,9 +113,7 @@ def _invert(indices: Tensor, table_size: int, repeatable: bool) -> tuple[Tensor,
     """
     count, slots = indices.numel(), indices.shape[0] * table_size
     if repeatable:
-        keys = flat_slots(indices, table_size)
-        # A radix sort's time goes with the size of its keys.
-        order, offsets = sort_ids(keys.int() if slots < 2**31 - 1 else keys, slots)
+        order, offsets = sort_ids(flat_slots(indices, table_size), slots)
         return offsets, order
     offsets = indices.new_zeros(slots + 1, dtype=torch.int64)
     ranks, order = offsets.new_empty(count, dtype=torch.int32), offsets.new_empty(count)
