@@ -147,16 +147,22 @@ def _undo_rounds(
     grad: tl.tensor,
     matrix: tl.tensor,
     count: tl.tensor,
+    last: tl.tensor,
     eps: tl.tensor,
     N: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """Carry `grad` back through the `min(count, SPAN)` rounds that start from `matrix`."""
+    """Carry `grad` back through the `min(count, SPAN)` rounds that start from `matrix`.
+
+    Between rounds it is the gradient of the matrix's logarithm, which stays bounded however small
+    the entries get. After the `last` round it is that of the matrix.
+    """
     divisors: tl.tuple = ()
     for step in tl.static_range(2 * SPAN):
         divisor = tl.where(step // 2 < count, _divisor(matrix, eps, 2 - step % 2 * 2, N), 1.0)
         matrix *= _reciprocal(divisor)
         divisors += (divisor,)
+    grad *= tl.where(last, matrix, 1.0)
     for step in tl.static_range(2 * SPAN - 1, -1, -1):
         sums = tl.sum(grad, 2 - step % 2 * 2, keep_dims=True)
         grad -= matrix * tl.where(step // 2 < count, sums, 0.0)
@@ -203,14 +209,13 @@ def _sinkhorn_backward(
     softmax = _softmax(logits, real)
     first = _matrices(tl.where(real, softmax + eps, 0.0))
     first *= _reciprocal(_divisor(first, eps, 0, N))
-    # `grad` is that of the matrix's logarithm, which stays bounded however small the entries get.
     grad = _matrices(tl.load(grad_comb + token * (N * N) + entry, live, 0).to(tl.float32))
-    end = rounds.to(tl.int32)
-    grad *= _rounds(first, end, eps, N)
-    while end > 0:
+    count = rounds.to(tl.int32)
+    for span in range(tl.maximum(tl.cdiv(count, SPAN), 1)):
+        end = count - span * SPAN
         start = tl.maximum(end - SPAN, 0)
-        grad = _undo_rounds(grad, _rounds(first, start, eps, N), end - start, eps, N, SPAN)
-        end = start
+        matrix = _rounds(first, start, eps, N)
+        grad = _undo_rounds(grad, matrix, end - start, span == 0, eps, N, SPAN)
     grad = tl.reshape(grad - first * tl.sum(grad, 0, keep_dims=True), live.shape)
     grad *= softmax * _reciprocal(tl.maximum(softmax + eps, 1e-37))
     grad -= softmax * tl.sum(grad, 1, keep_dims=True)
@@ -260,7 +265,7 @@ def backward(
 ) -> Tensor:
     tiling, tokens = _tiling(n, True), grad_pre.numel() // n
     programs = cdiv(tokens, tiling["TILE"])
-    partials = mixes.new_empty((3 + n * (n + 2), programs), dtype=torch.float32)
+    partials = mixes.new_empty(3 + n * (n + 2), programs, dtype=torch.float32)
     tensors = (grad_mixes, partials, grad_pre, grad_post, grad_comb, mixes, scale, base)
     _sinkhorn_backward(programs, *tensors, tokens, iters - 1, eps, **tiling)
     return partials.sum(1)
