@@ -92,3 +92,13 @@ def size(*tensors: Tensor) -> int:
 def backward(output: Tensor, inputs: Sequence[Tensor], grad: Tensor) -> Call:
     """A call that runs only the backward of `output`."""
     return lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True)
+
+
+def on_one_thread(bench: Bench) -> Bench:
+    """`bench` without peers, and with its backward on the calling thread."""
+
+    def ours() -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return bench.ours()
+
+    return dataclasses.replace(bench, ours=ours, peers={})

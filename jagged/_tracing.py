@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node, Proxy
 
+from .ops._checks import REAL_TYPES
+
 
 def is_concrete(*tensors: Any) -> bool:
     """Whether these are real tensors in eager code, whose contents Python may read."""
     if torch.compiler.is_compiling():
         return False
-    return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+    return all(type(tensor) in REAL_TYPES for tensor in tensors)
 
 
 def is_number(node: Node) -> bool:

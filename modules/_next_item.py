@@ -30,15 +30,16 @@ class _Events(NamedTuple):
     states: Tensor  # [total, dim], the layers' output
     rows: Tensor  # [total], its user
     remaining: Tensor  # [total], 1 for a user's last event, 2 for the one before, and so on
+    last: Tensor  # [total], whether `remaining` is 1
 
 
 def _unit(vectors: Tensor) -> Tensor:
     return nn.functional.normalize(vectors, dim=-1, eps=LEAST_NORM)
 
 
-def _following(values: Tensor, final: Tensor, rows: Tensor, remaining: Tensor) -> Tensor:
+def _following(values: Tensor, final: Tensor, rows: Tensor, last: Tensor) -> Tensor:
     """For each event the next one's value, or `final[b]` at the end of row b."""
-    return torch.where(remaining == 1, final.index_select(0, rows), values.roll(-1, 0))
+    return torch.where(last, final.index_select(0, rows), values.roll(-1, 0))
 
 
 class NextItemModel(nn.Module):
@@ -145,9 +146,9 @@ class NextItemModel(nn.Module):
         `targets [B]` are the items that followed the histories, at `request_times`. `weights [B]`
         weigh each user's events in the mean; give 0 to rows that only pad a batch.
         """
-        states, rows, remaining = self._events(items, timestamps, request_times)
+        states, rows, remaining, last = self._events(items, timestamps, request_times)
         check_ids("targets", targets, self.item_table, request_times.size(0))
-        positives = _following(items.values, targets, rows, remaining)
+        positives = _following(items.values, targets, rows, last)
         draws = positives[:, None].expand(-1, self.num_negatives)
         losses = sampled_softmax_loss(
             states,
@@ -163,7 +164,7 @@ class NextItemModel(nn.Module):
             if is_concrete(weights, targets):
                 checks.check_shape("weights", weights, targets.size(0))
             counted = counted * weights.index_select(0, rows)
-        return (losses * counted).sum() / counted.sum().clamp(min=1e-12)
+        return (losses * (counted / counted.sum().clamp(min=1e-12))).sum()
 
     def _events(
         self, items: JaggedTensor, timestamps: JaggedTensor, request_times: Tensor
@@ -175,7 +176,8 @@ class NextItemModel(nn.Module):
         index, rows = locate(vectors, offsets)
         ends = offsets[1:]
         remaining = ends.index_select(0, rows) - index
-        query_times = _following(timestamps.values, request_times, rows, remaining)
+        last = remaining == 1
+        query_times = _following(timestamps.values, request_times, rows, last)
 
         # Dropping old events would take a sync. They become a row of their own instead.
         starts = torch.maximum(offsets[:-1], ends - self.max_len)
@@ -185,4 +187,4 @@ class NextItemModel(nn.Module):
         states = self.stack(
             JaggedTensor(self.dropout(x), parted), None, timestamps.values, query_times
         )
-        return _Events(states.values, rows, remaining)
+        return _Events(states.values, rows, remaining, last)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _checks as checks
@@ -93,7 +94,7 @@ def verify_spec(spec: Spec, queries: int, keys: int) -> None:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, spec: Spec, kernel: str) -> Tensor:
     """Run the forward on arguments that have been checked."""
-    out = v.new_empty((q.shape[0], *v.shape[1:]))
+    out = v.new_empty(q.shape[0], *v.shape[1:])
     backend = ATTENTION.choose(kernel, q)
     if not (out.numel() and v.numel() and spec.offsets.shape[0] > 1):
         return out.zero_()
@@ -125,7 +126,7 @@ def attend_backward(
 
 def _table_grads(spec: Spec, like: Tensor) -> tuple[Tensor, Tensor]:
     position, time = (
-        like.new_empty(0) if table is None else table.new_empty(table.shape)
+        like.new_empty(0) if table is None else torch.empty_like(table)
         for table in (spec.position_bias, spec.time_bias)
     )
     return position, time
@@ -143,7 +144,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> None:
 
 def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
     _check(q, k, v, Spec(*args[:-1]))
-    return v.new_empty((q.shape[0], *v.shape[1:]))
+    return v.new_empty(q.shape[0], *v.shape[1:])
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
@@ -157,11 +158,14 @@ def _backward_fake(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) ->
     return *(x.new_empty(x.shape) for x in (q, k, v)), *_table_grads(Spec(*args[:-1]), q)
 
 
+def _check_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> None:
+    _check(q, k, v, Spec(*args[:-1]))
+    checks.check_shape("grad", grad, q.shape[0], *v.shape[1:])
+
+
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, ...]:
     spec = Spec(*args[:-1])
-    _check(q, k, v, spec)
-    checks.check_shape("grad", grad, q.shape[0], *v.shape[1:])
-    grads = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    grads = q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape)
     return *grads, *attend_backward(grads, grad, q, k, v, spec, args[-1])
 
 
@@ -188,6 +192,7 @@ _backward_operator = define(
     "str kernel) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _backward_fake,
+    check=_check_backward,
     backward=no_second_derivative,
 )
 

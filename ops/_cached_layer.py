@@ -57,10 +57,10 @@ def _new_cache(layer: Layer, spec: Spec, past: _Cache | None) -> _Cache:
         total += past.k.shape[0]
         index = index if past.offsets.dtype == index else torch.int64
     return _Cache(
-        x.new_empty((total, layer.heads, layer.dqk), dtype=layer.dtype),
-        x.new_empty((total, layer.heads, layer.dv), dtype=layer.dtype),
+        x.new_empty(total, layer.heads, layer.dqk, dtype=layer.dtype),
+        x.new_empty(total, layer.heads, layer.dv, dtype=layer.dtype),
         x.new_empty(spec.offsets.shape, dtype=index),
-        x.new_empty((total, int(spec.timestamps is not None)), dtype=torch.int64),
+        x.new_empty(total, int(spec.timestamps is not None), dtype=torch.int64),
     )
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 INDEX_DTYPES = (torch.int32, torch.int64)
+_FLOATING = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+REAL_TYPES = (Tensor, torch.nn.Parameter)  # Not fake, so their sizes are ints
 # The dict behind `os.environ`, whose own `get` raises and catches two exceptions for a missing key.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _CHECK, _ON = os.environ.encodekey("JAGGED_CHECK"), os.environ.encodevalue("1")
@@ -47,14 +49,16 @@ def check_dtype(name: str, tensor: Tensor, like: Tensor) -> None:
 
 
 def check_floating(name: str, tensor: Tensor) -> None:
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
+    if tensor.dtype not in _FLOATING:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
 
 
 def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
     """Check `tensor`'s shape. A string names an axis of any size; a last `...` allows more axes."""
     shape = tensor.shape
-    if len(shape) == len(expected):  # The usual case, kept cheap for the host
+    if type(tensor) in REAL_TYPES and shape == expected:  # The usual cases, cheap for the host
+        return
+    if len(shape) == len(expected):
         for size, wanted in zip(shape, expected, strict=True):
             if type(wanted) is not str and not (
                 type(size) is type(wanted) is int and size == wanted

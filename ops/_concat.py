@@ -101,7 +101,7 @@ def _concat_outputs(
     offsets = (
         left.new_empty(batch + 1, dtype=torch.int64) if like is None else like.new_empty(batch + 1)
     )
-    return left.new_empty((total_left + total_right, *dims)), offsets, left_rows, right_rows
+    return left.new_empty(total_left + total_right, *dims), offsets, left_rows, right_rows
 
 
 def _concat_fake(*args: Any) -> tuple[Tensor, Tensor]:
@@ -190,8 +190,8 @@ def _split_fake(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     if total_right is None and total_left is not None:
         total_right = total - total_left
     return (
-        values.new_empty((dynamic_size(total_left), *dims)),
-        values.new_empty((dynamic_size(total_right), *dims)),
+        values.new_empty(dynamic_size(total_left), *dims),
+        values.new_empty(dynamic_size(total_right), *dims),
     )
 
 
@@ -206,8 +206,8 @@ def _split(values: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
             for name, side in zip(names, host, strict=True)
         )
         _check_split(values, *args[:5], total_left, total_right, args[-1])
-    left = values.new_empty((total_left, *dims))
-    right = values.new_empty((total - total_left, *dims))
+    left = values.new_empty(total_left, *dims)
+    right = values.new_empty(total - total_left, *dims)
     if not read and checks.checks_contents(values):
         _read_sides(args[4], (left, left_rows), (right, right_rows))
     COPY.choose(args[-1], values).split(

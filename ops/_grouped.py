@@ -23,7 +23,7 @@ def _verify(indices: Tensor, table_size: int) -> None:
 def _gather_fake(params: Tensor, indices: Tensor, kernel: str) -> Tensor:
     checks.check_shape("params", params, "G", "T", "...")
     checks.check_indices("indices", indices, params, params.shape[0], "L")
-    return params.new_empty((*indices.shape, *params.shape[2:]))
+    return params.new_empty(*indices.shape, *params.shape[2:])
 
 
 def _gather(params: Tensor, indices: Tensor, kernel: str) -> Tensor:
@@ -63,7 +63,7 @@ def _scatter_fake(
     if backwards_mode not in _TIES:
         raise ValueError(f"backwards_mode must be 'sum' or 'mean', got {backwards_mode!r}")
     dtype = check_reduction(reduction, "data", data, ("sum", "max"))
-    return data.new_empty((data.shape[0], table_size, *data.shape[2:]), dtype=dtype)
+    return data.new_empty(data.shape[0], table_size, *data.shape[2:], dtype=dtype)
 
 
 def _scatter(

@@ -78,7 +78,7 @@ class Layer:
 
     def new(self, *dims: int) -> Tensor:
         """A tensor with x's items, in the dtype of the matmuls."""
-        return self.x.new_empty((self.x.shape[0], *dims), dtype=self.dtype)
+        return self.x.new_empty(self.x.shape[0], *dims, dtype=self.dtype)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
@@ -180,10 +180,15 @@ _TENSORS = 17
 _LEARNED = (*range(9), 13, 14)  # Where x, the weights and the bias tables stand.
 
 
+def _unpack(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
+    heads, dqk, dv, paper, rate, kernel = args[22:]
+    layer = Layer(args[0], Weights(*args[1:9]), heads, dqk, dv, paper, kernel)
+    return layer, timed(Spec(*args[10:22])), Dropout(args[9], rate)
+
+
 def parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
-    x, seed, (heads, dqk, dv, paper, rate, kernel) = args[0], args[9], args[22:]
-    layer = Layer(x, Weights(*args[1:9]), heads, dqk, dv, paper, kernel)
-    spec = timed(Spec(*args[10:22]))
+    layer, spec, dropout = _unpack(args)
+    x, (seed, rate) = layer.x, dropout
     layer.check()
     check_spec(spec, x, x.shape[0], x.shape[0])
     if spec.query_offsets is not None:
@@ -192,12 +197,12 @@ def parse(args: tuple[Any, ...]) -> tuple[Layer, Spec, Dropout]:
         raise ValueError(f"dropout must lie in [0, 1), got {rate}")
     if seed is not None:
         checks.check_indices("seed", seed, x, 1)
-    return layer, spec, Dropout(seed, rate)
+    return layer, spec, dropout
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     layer = parse(args)[0]
-    out = layer.x.new_empty(layer.x.shape)
+    out = layer.x.new_empty(*layer.x.shape)
     return out, layer.new(layer.projected), layer.new(layer.heads, layer.dv)
 
 
@@ -210,24 +215,21 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, uvqk, attention
 
 
-def _parse_backward(
-    grad: Tensor, uvqk: Tensor, attention: Tensor, args: tuple[Any, ...]
-) -> tuple[Layer, Spec, Dropout]:
-    layer, spec, dropout = parse(args)
+def _check_backward(grad: Tensor, uvqk: Tensor, attention: Tensor, *args: Any) -> None:
+    layer = parse(args)[0]
     checks.check_shape("grad", grad, *layer.x.shape)
     checks.check_shape("uvqk", uvqk, grad.shape[0], layer.projected)
     checks.check_shape("attention", attention, grad.shape[0], layer.heads, layer.dv)
-    return layer, spec, dropout
 
 
 def _backward_fake(grad: Tensor, uvqk: Tensor, attention: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    _parse_backward(grad, uvqk, attention, args)
+    _check_backward(grad, uvqk, attention, *args)
     sources = (args[position] for position in _LEARNED)
     return tuple(grad.new_empty(0) if x is None else x.new_empty(x.shape) for x in sources)
 
 
 def _backward(grad: Tensor, uvqk: Tensor, attention: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    layer, spec, dropout = _parse_backward(grad, uvqk, attention, args)
+    layer, spec, dropout = _unpack(args)
     grads = layer.backward(grad, uvqk.contiguous(), attention.contiguous(), spec, dropout)
     results = []
     for found, position in zip(grads, _LEARNED, strict=True):
@@ -274,5 +276,6 @@ _backward_operator = define(
     f"-> ({', '.join(['Tensor'] * len(_LEARNED))})",
     _backward,
     _backward_fake,
+    check=_check_backward,
     backward=no_second_derivative,
 )

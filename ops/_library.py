@@ -32,17 +32,22 @@ def define(
     backward: Callable[..., Any] | None = None,
     save: Callable[..., None] | None = None,
     autocast: Autocast | None = None,
+    check: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Register an operator and return a function that calls it with positional arguments.
 
     `run` and `fake` both check the arguments, as no Proxy reaches them, and return new contiguous
     tensors that are not views. `save` and `backward` are those of `register_autograd`. Autocast
     is off inside `run`; `autocast` may cast arguments first.
+
+    A backward operator may leave the checks of `run` to `check`. A plain call of the returned
+    function skips that, as the forward and autograd have checked all that a backward is given.
     """
     name = schema.partition("(")[0]
     base, _, overload = name.partition(".")
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    checked = run if check is None else functools.partial(_check_and_run, check, run)
+    _LIBRARY.impl(name, checked, "CompositeExplicitAutograd")
     torch.library.register_fake(f"jagged::{name}", fake, lib=_LIBRARY)
     if backward is not None:
         torch.library.register_autograd(
@@ -105,6 +110,11 @@ def promote(*positions: int) -> Autocast:
 def dynamic_size(size: int | None = None) -> int:
     """In a fake implementation: `size`, or if None a new size that depends on the data."""
     return torch.library.get_ctx().new_dynamic_size() if size is None else size  # type: ignore[return-value]
+
+
+def _check_and_run(check: Callable[..., Any], run: Callable[..., Any], *args: Any) -> Any:
+    check(*args)
+    return run(*args)
 
 
 def _castable(tensor: Tensor) -> bool:

@@ -23,7 +23,7 @@ def _bmm_fake(
     if bias is not None:
         checks.check_shape("bias", bias, batch, dense.shape[2])
         checks.check_dtype("bias", bias, values)
-    return values.new_empty((values.shape[0], dense.shape[2]))
+    return values.new_empty(values.shape[0], dense.shape[2])
 
 
 def _bmm(
@@ -76,8 +76,8 @@ def _products_fake(
     batch, k, n = checks.check_offsets("offsets", offsets, left), left.shape[1], right.shape[1]
     if dense is not None:
         checks.check_shape("dense", dense, batch, k, n)
-    sums = left.new_empty((batch, n if with_sums else 0))
-    return left.new_empty((batch, k, n)), sums, left.new_empty(0 if dense is None else left.shape)
+    sums = left.new_empty(batch, n if with_sums else 0)
+    return left.new_empty(batch, k, n), sums, left.new_empty(0 if dense is None else left.shape)
 
 
 def _products(

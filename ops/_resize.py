@@ -66,9 +66,9 @@ def _resize_fake(
     else:
         batch, dims = checks.check_jagged(values, offsets), values.shape[1:]
     if target is None:
-        return values.new_empty((batch, dynamic_size(size), *dims))
+        return values.new_empty(batch, dynamic_size(size), *dims)
     checks.check_offsets("target", target, values, batch)
-    return values.new_empty((dynamic_size(size), *dims))
+    return values.new_empty(dynamic_size(size), *dims)
 
 
 def _resize(
@@ -133,7 +133,7 @@ def _to_padded(
         checks.verify_offsets("offsets", offsets, total)
     if fill and values.is_floating_point():
         fill = _rounded(fill, values.dtype)
-    out = values.new_empty((batch, max_len, *dims))
+    out = values.new_empty(batch, max_len, *dims)
     COPY.choose(kernel, values).resize(out, None, values, offsets, _is_left(side), fill)
     return out
 
@@ -173,7 +173,7 @@ def _from_padded(
     checks.check_fits("lengths", lengths.dtype, total)
     backend = COPY.choose(kernel, dense)
     offsets = backend.running_total(lengths)
-    out = dense.new_empty((total, *dense.shape[2:]))
+    out = dense.new_empty(total, *dense.shape[2:])
     backend.resize(out, offsets, dense, None, _is_left(side), None)
     return out, offsets
 
@@ -197,7 +197,7 @@ def _check_pack(x: Tensor, cu_seqlens: Tensor, total: int | None, side: str) -> 
 
 def _pack_fake(x: Tensor, cu_seqlens: Tensor, total: int | None, side: str, kernel: str) -> Tensor:
     _check_pack(x, cu_seqlens, total, side)
-    return x.new_empty((dynamic_size(total), *x.shape[2:]))
+    return x.new_empty(dynamic_size(total), *x.shape[2:])
 
 
 def _pack(x: Tensor, cu_seqlens: Tensor, total: int | None, side: str, kernel: str) -> Tensor:
@@ -206,7 +206,7 @@ def _pack(x: Tensor, cu_seqlens: Tensor, total: int | None, side: str, kernel: s
         host = checks.read_offsets("cu_seqlens", cu_seqlens, total)
         _check_room("cu_seqlens", host.diff(), x.shape[1])
         total = int(host[-1])
-    out = x.new_empty((total, *x.shape[2:]))
+    out = x.new_empty(total, *x.shape[2:])
     COPY.choose(kernel, x).resize(out, cu_seqlens, x, None, left, None)
     return out
 
@@ -249,7 +249,7 @@ def _unpack(
         lengths = checks.read_offsets("cu_seqlens", cu_seqlens, x.shape[0]).diff()
         length = _longest(lengths) if length is None else length
         _check_room("cu_seqlens", lengths, length)
-    out = x.new_empty((cu_seqlens.shape[0] - 1, length, *x.shape[1:]))
+    out = x.new_empty(cu_seqlens.shape[0] - 1, length, *x.shape[1:])
     COPY.choose(kernel, x).resize(out, None, x, cu_seqlens, side == "left", 0)
     return out
 

@@ -34,7 +34,7 @@ def check_reduction(reduction: str, name: str, values: Tensor, known: Sequence[s
 def _reduce_fake(values: Tensor, offsets: Tensor, reduction: str, kernel: str) -> Tensor:
     batch = checks.check_jagged(values, offsets)
     dtype = check_reduction(reduction, "values", values, ("sum", "mean", "max"))
-    return values.new_empty((batch, *values.shape[1:]), dtype=dtype)
+    return values.new_empty(batch, *values.shape[1:], dtype=dtype)
 
 
 def _reduce(values: Tensor, offsets: Tensor, reduction: str, kernel: str) -> Tensor:
@@ -120,7 +120,7 @@ def _broadcast_fake(entries: Tensor, offsets: Tensor, shape: Sequence[int], kern
             f"the other operand must have one entry a row, of shape {[batch, *shape[1:]]} or with "
             f"1 for a later axis, got {list(entries.shape)}"
         )
-    return entries.new_empty((shape[0], *entries.shape[1:]))
+    return entries.new_empty(shape[0], *entries.shape[1:])
 
 
 def _broadcast(entries: Tensor, offsets: Tensor, shape: Sequence[int], kernel: str) -> Tensor:

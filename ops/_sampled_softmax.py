@@ -39,7 +39,7 @@ def _forward_fake(
 ) -> tuple[Tensor, Tensor]:
     _check(queries, table, positives, negatives, temperature)
     losses = queries.new_empty(positives.shape, dtype=accumulator(queries.dtype))
-    return losses, losses.new_empty((negatives.shape[0], negatives.shape[1] + 1))
+    return losses, losses.new_empty(negatives.shape[0], negatives.shape[1] + 1)
 
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -82,20 +82,26 @@ _sampled_softmax = define(
 )
 
 
-def _backward_fake(
-    grad: Tensor, for_table: bool, logits: Tensor, *args: Any
-) -> tuple[Tensor, Tensor]:
+def _check_backward(grad: Tensor, for_table: bool, logits: Tensor, *args: Any) -> None:
     _check(*args[:5])
-    queries, table, _, negatives = args[:4]
+    queries, negatives = args[0], args[3]
     checks.check_shape("grad", grad, queries.shape[0])
     checks.check_shape("logits", logits, queries.shape[0], negatives.shape[1] + 1)
     checks.check_device("logits", logits, queries)
     checks.check_dtype("grad", grad, logits)
-    return queries.new_empty(queries.shape), table.new_empty(table.shape if for_table else (0,))
+
+
+def _new_gradients(for_table: bool, queries: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    return queries.new_empty(*queries.shape), table.new_empty(table.shape if for_table else 0)
+
+
+def _backward_fake(*args: Any) -> tuple[Tensor, Tensor]:
+    _check_backward(*args)
+    return _new_gradients(args[1], *args[3:5])
 
 
 def _backward(grad: Tensor, for_table: bool, logits: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    grad_queries, grad_table = _backward_fake(grad, for_table, logits, *args)
+    grad_queries, grad_table = _new_gradients(for_table, *args[:2])
     if not grad_queries.numel():
         return grad_queries, grad_table.zero_()
     tensors = [tensor.contiguous() for tensor in (grad, logits, *args[:4])]
@@ -109,6 +115,7 @@ _sampled_softmax_backward = define(
     "-> (Tensor, Tensor)",
     _backward,
     _backward_fake,
+    check=_check_backward,
     backward=no_second_derivative,
 )
 

@@ -21,7 +21,7 @@ def _select_fake(
     values: Tensor, offsets: Tensor, indices: Tensor, total: int | None, kernel: str
 ) -> tuple[Tensor, Tensor]:
     _check(values, offsets, indices, total)
-    out = values.new_empty((dynamic_size(total), *values.shape[1:]))
+    out = values.new_empty(dynamic_size(total), *values.shape[1:])
     return out, offsets.new_empty(indices.shape[0] + 1)
 
 
@@ -45,7 +45,7 @@ def _select(
     checks.check_fits("offsets", offsets.dtype, total)
     backend = COPY.choose(kernel, values)
     picked = backend.running_total(lengths)
-    out = values.new_empty((total, *values.shape[1:]))
+    out = values.new_empty(total, *values.shape[1:])
     backend.select(out, picked, values, offsets, rows)
     return out, picked
 
@@ -75,7 +75,7 @@ def _add_fake(
 ) -> Tensor:
     _check(grad, offsets, indices, total)
     checks.check_offsets("picked", picked, grad, indices.shape[0])
-    return grad.new_empty((total, *grad.shape[1:]))
+    return grad.new_empty(total, *grad.shape[1:])
 
 
 def _add(

@@ -12,9 +12,11 @@ import torch
 from torch import _C, Tensor
 from torch.autograd import profiler
 
+from ._checks import REAL_TYPES
+
 # The exact Python types that the dispatcher would hand over unchanged, for each schema type.
 _PLAIN: dict[str, tuple[type, ...]] = {
-    "Tensor": (Tensor, torch.nn.Parameter),
+    "Tensor": REAL_TYPES,
     "int": (int,),
     "float": (float,),
     "bool": (bool,),
@@ -48,6 +50,7 @@ class Shortcut:
         if backward is not None:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
             function: Any = type(f"jagged_{operator._opname}_", (torch.autograd.Function,), methods)
+            function._backward_cls.apply = backward  # It would only look `backward` up.
             # `Function.apply` only adds what `torch.func` needs, and that never comes this way.
             self._run_with_grad = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         self._allowed = [

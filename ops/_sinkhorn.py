@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _checks as checks
 from ._backend import Backends, Kernel, backward_kernel, kernel_name
-from ._library import define, no_second_derivative, only_needed
+from ._library import define, no_second_derivative
 from ._pytorch.rows import accumulator
 
 _SINKHORN = Backends("sinkhorn")
@@ -22,27 +23,29 @@ def check_settings(hc_mult: int, sinkhorn_iters: int, eps: float) -> None:
         raise ValueError(f"eps must not be negative, got {eps}")
 
 
-def _output_shapes(
-    mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float
-) -> list[tuple[int, ...]]:
-    """Check the arguments, and return the shapes of `pre`, `post` and `comb`."""
+def _check(mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float) -> list[int]:
+    """Check the arguments, and return the leading shape."""
     check_settings(n, iters, eps)
-    width, shape = n * (n + 2), tuple(mixes.shape)
+    width, shape = n * (n + 2), [*mixes.shape]
     if not shape or checks.known(shape[-1] != width):
-        raise ValueError(f"mixes must have shape [..., {width}] for hc_mult={n}, got {list(shape)}")
+        raise ValueError(f"mixes must have shape [..., {width}] for hc_mult={n}, got {shape}")
     checks.check_floating("mixes", mixes)
-    for name, tensor, size in (("hc_scale", scale, 3), ("hc_base", base, width)):
-        checks.check_floating(name, tensor)
-        checks.check_shape(name, tensor, size)
-        checks.check_device(name, tensor, mixes)
-    gates = (*shape[:-1], n)
-    return [gates, gates, (*gates, n)]
+    checks.check_floating("hc_scale", scale)
+    checks.check_floating("hc_base", base)
+    checks.check_shape("hc_scale", scale, 3)
+    checks.check_shape("hc_base", base, width)
+    if not mixes.device == scale.device == base.device:
+        checks.check_device("hc_scale", scale, mixes)
+        checks.check_device("hc_base", base, mixes)
+    return shape[:-1]
 
 
 def _forward_fake(
     mixes: Tensor, scale: Tensor, base: Tensor, n: int, iters: int, eps: float, kernel: str
 ) -> tuple[Tensor, ...]:
-    return tuple(map(mixes.new_empty, _output_shapes(mixes, scale, base, n, iters, eps)))
+    leading = _check(mixes, scale, base, n, iters, eps)
+    pre = mixes.new_empty(*leading, n)
+    return pre, torch.empty_like(pre), mixes.new_empty(*leading, n, n)
 
 
 def _forward(
@@ -61,7 +64,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     grad_mixes, sums = _split_sinkhorn_backward(*grads, *ctx.saved_tensors, *ctx.rest)
-    return only_needed(ctx, grad_mixes, *sums.split_with_sizes((3, sums.shape[0] - 3)))
+    return grad_mixes, *sums.split_with_sizes((3, sums.numel() - 3)), None, None, None, None
 
 
 _ARGUMENTS = (
@@ -77,26 +80,27 @@ _split_sinkhorn = define(
 )
 
 
-def _check_backward(args: tuple[Any, ...]) -> Tensor:
-    """Check the backward operator's arguments, and return `mixes`."""
-    names = ("grad_pre", "grad_post", "grad_comb")
-    for name, grad, shape in zip(names, args, _output_shapes(*args[3:9]), strict=False):
-        checks.check_shape(name, grad, *shape)
+def _check_backward(*args: Any) -> None:
+    leading, n = _check(*args[3:9]), args[6]
+    for name, grad, axes in zip(
+        ("grad_pre", "grad_post", "grad_comb"), args, (1, 1, 2), strict=False
+    ):
+        checks.check_shape(name, grad, *leading, *[n] * axes)
         checks.check_dtype(name, grad, args[3])
-    return args[3]
 
 
 def _backward_fake(*args: Any) -> tuple[Tensor, Tensor]:
-    mixes = _check_backward(args)
+    _check_backward(*args)
+    mixes = args[3]
     sums = mixes.new_empty(3 + mixes.shape[-1], dtype=accumulator(mixes.dtype))
     return mixes.new_empty(mixes.shape), sums
 
 
 def _backward(*args: Any) -> tuple[Tensor, Tensor]:
-    mixes = _check_backward(args)
-    grad_mixes = mixes.new_empty(mixes.shape)
-    tensors = [tensor.contiguous() for tensor in args[:6]]
-    return grad_mixes, _SINKHORN.choose(args[9], mixes).backward(grad_mixes, *tensors, *args[6:9])
+    tensors = tuple(map(Tensor.contiguous, args[:6]))
+    grad_mixes = torch.empty_like(tensors[3])
+    backend = _SINKHORN.choose(args[9], grad_mixes)
+    return grad_mixes, backend.backward(grad_mixes, *tensors, *args[6:9])
 
 
 # The gradient of `mixes`, then those of `hc_scale` and `hc_base` end to end.
@@ -106,6 +110,7 @@ _split_sinkhorn_backward = define(
     _backward,
     _backward_fake,
     backward=no_second_derivative,
+    check=_check_backward,
 )
 
 

@@ -12,7 +12,7 @@ from jagged import JaggedTensor, Kernel
 from jagged.modules import NextItemModel
 from jagged.ops import sampled_softmax_loss
 
-from ..workloads import DEVICE, SEED, Bench, Row, random, size
+from ..workloads import DEVICE, SEED, Bench, Row, on_one_thread, random, size
 
 MOVIES = 9724  # As in ml-latest-small
 SAMPLES, TEMPERATURE = 128, 0.05
@@ -97,6 +97,7 @@ def round_trip() -> Bench:
 ROWS = [
     Row("torch's 2 * x with backward", round_trip),
     Row("training step", training_step, 6000, wall=True),
+    Row("training step, one thread", lambda: on_one_thread(training_step()), wall=True),
     Row("training step as a CUDA graph", lambda: training_step(replay=True), 6000, wall=True),
     *(
         Row(

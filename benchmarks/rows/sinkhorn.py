@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jagged.ops import hc_split_sinkhorn
 
-from ..workloads import Bench, Call, Row, random, size
+from ..workloads import Bench, Call, Row, on_one_thread, random, size
 
 ROUNDS, EPS = 20, 1e-6
 
@@ -60,6 +60,7 @@ def sinkhorn(tokens: int, n: int, train: bool) -> Bench:
 ROWS = [
     Row("sinkhorn", lambda: sinkhorn(262_144, 4, False), 50),
     Row("sinkhorn with backward", lambda: sinkhorn(262_144, 4, True), 180),
+    Row("sinkhorn with backward, one thread", lambda: on_one_thread(sinkhorn(262_144, 4, True))),
     *(
         Row(
             f"sinkhorn with backward n{n}",

@@ -297,7 +297,7 @@ def row_products(
     share = total * per_row // (_CHUNKS_PER_PROCESSOR * processors(left))
     chunk = min(max(cdiv(share, 64), 8) * 64, 2**30)
     slots = cdiv(total, chunk)
-    parts = left.new_empty((2 * slots if total > chunk else 0, k + 1, n), dtype=torch.float32)
+    parts = left.new_empty(2 * slots if total > chunk else 0, k + 1, n, dtype=torch.float32)
     strides = (left.stride(0), right.stride(0))
     shared = (offsets, products, sums, parts)
     _products_kernel(

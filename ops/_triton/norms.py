@@ -47,7 +47,7 @@ def _run_backward(
     total, width = values.shape
     tiling = _tiling(kernel, width)
     programs = min(cdiv(total, tiling["ITEMS"]), _PROGRAMS_PER_PROCESSOR * processors(values))
-    sums = values.new_empty((programs, 2, width), dtype=torch.float32) if learned else None
+    sums = values.new_empty(programs, 2, width, dtype=torch.float32) if learned else None
     kernel(programs, *tensors, sums, total, *scalars, **constants, **tiling)
     return (None, None) if sums is None else (sums[:, 0].sum(0), sums[:, 1].sum(0))
 
