@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops._offsets import sort_ids
+from .ops._offsets import sort_keys
 from .ops._pytorch.rows import accumulator, inexact, summable
 from .ops._routing import routed_total
 
@@ -157,7 +157,7 @@ def select(
 
 
 def group_ids(ids: Tensor, _: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-    return sort_ids(ids.long(), num_rows)
+    return sort_keys(ids.long(), num_rows)
 
 
 def _scatter(values: Tensor, slots: Tensor, size: int, reduction: str) -> Tensor:
@@ -242,7 +242,7 @@ def plan_from_bins(
 
 
 def plan_from_experts(experts: Tensor, num_experts: int, block: int) -> tuple[Tensor, ...]:
-    order, offsets = sort_ids(experts.flatten().long(), num_experts)
+    order, offsets = sort_keys(experts.flatten().long(), num_experts)
     total = routed_total(experts, num_experts, block)
     starts = running_total((offsets.diff() + block - 1) // block * block)[:-1]
     padded = torch.cat([starts, starts.new_full((1,), total)])

@@ -117,18 +117,23 @@ define(
 )
 
 
+def sort_keys(keys: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """Return the stable order that groups `keys`, and the groups' int64 offsets. Never syncs."""
+    ordered, order = torch.sort(keys.contiguous(), stable=True)
+    rows = torch.arange(num_rows + 1, dtype=keys.dtype, device=keys.device)
+    return order, torch.searchsorted(ordered, rows)
+
+
 def sort_ids(ids: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-    """Return the stable order that groups `ids`, and the groups' int64 offsets. Never syncs."""
+    """A faster `sort_keys`. It branches on sizes, which a trace would then be held to."""
     # A radix sort's time goes with the size of its keys.
     key = next((dtype for dtype, most in _KEYS if num_rows <= most), torch.int64)
     keys, count = ids.to(key), ids.shape[0]
-    if ids.is_cpu and _RADIX_SORT // 16 <= count < _RADIX_SORT:
-        keys = torch.nn.functional.pad(keys, (0, _RADIX_SORT - count), value=num_rows)
-    ordered, order = torch.sort(keys.contiguous(), stable=True)
-    if order.shape[0] > count:
-        order = order[:count].clone()
-    rows = torch.arange(num_rows + 1, dtype=key, device=ids.device)
-    return order, torch.searchsorted(ordered, rows)
+    if not (ids.is_cpu and _RADIX_SORT // 16 <= count < _RADIX_SORT):
+        return sort_keys(keys, num_rows)
+    padded = torch.nn.functional.pad(keys, (0, _RADIX_SORT - count), value=num_rows)
+    order, offsets = sort_keys(padded, num_rows)
+    return order[:count].clone(), offsets
 
 
 def _check_groups(ids: Tensor, values: Tensor, num_rows: int) -> None:

@@ -126,6 +126,18 @@ def test_an_exported_padding_value_too_large_for_the_dtype_rounds_to_infinity():
     assert program.module()(jt)[0].tolist() == [[0, 0], [-float("inf")] * 2]
 
 
+@pytest.mark.parametrize("count", [9, 3000, 2**15 + 1])
+def test_exported_sorts_take_any_number_of_ids(count):
+    def sorts(values, ids):
+        routed = jagged.route(values, ids[:, None], 3)[0]
+        return jagged.JaggedTensor.group_by(values, ids, 3).values, routed.values
+
+    program = jagged.export(sorts, (torch.arange(5.0), torch.arange(5) % 3), aten_only=True)
+    expected = sorted(range(count), key=lambda n: n % 3)
+    for result in program.module()(torch.arange(float(count)), torch.arange(count) % 3):
+        assert result.tolist() == expected
+
+
 def test_aten_sums_stay_complex():
     jt = jagged.JaggedTensor.from_lengths(torch.tensor([1.5 + 2j, 2, 3j]), [2, 0, 1])
     with AtenOnly():
