@@ -65,7 +65,9 @@ class Epoch:
         self._totals = [int(lengths[share].sum()) for share in shares]
 
         # The windows, and the gaps between them, are rows of the log as it lies on the device.
-        offsets = np.unique(np.concatenate([[0, len(events)], starts, stops]))
+        edges = np.zeros(len(events) + 1, bool)
+        edges[[0, -1]] = edges[starts] = edges[stops] = True
+        offsets = np.flatnonzero(edges)
         self._windows = JaggedTensor(events, torch.from_numpy(offsets).to(events.device))
         rows = np.searchsorted(offsets, starts)[np.concatenate([order[:0], *shares])]
         self._rows = torch.from_numpy(rows).to(events.device).split([len(s) for s in shares] or 1)

@@ -90,7 +90,7 @@ def _report(recommender: Recommender, log: Log, k: int) -> None:
         + f"; {untested:,} more have a single event" * (untested > 0)
     )
     items = log.histories(log.items)
-    repeats = int(items.tail(1).isin(items[:, :-1]).values.sum()) / scores["users"]
+    repeats = int((items[:, :-1] == items.last()[:, None]).any().sum()) / scores["users"]
     if repeats > 0.05 and not recommender.allow_repeats:
         print(f"{repeats:.0%} of them repeat an item, which is a miss without --allow-repeats")
     popular = scores[f"popular HR@{k}"], scores[f"popular NDCG@{k}"]

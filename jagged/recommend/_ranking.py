@@ -46,13 +46,16 @@ def popular_items(
 ) -> tuple[Tensor, Tensor]:
     """As `best_items`, where a score is the item's share of all events."""
     seen, order = seen.head(0) if repeats else seen, counts.argsort(descending=True, stable=True)
-    codes = torch.zeros(len(seen), k, dtype=torch.int64)
+    codes, ranks = torch.zeros(len(seen), k, dtype=torch.int64), order.argsort()
     for start in range(0, len(seen), 16 * _USERS_AT_ONCE):
         rows = seen[start : start + 16 * _USERS_AT_ONCE]
+        # A user's list lies among this many of the most popular items. Strike out those seen.
         lengths = (rows.lengths + k).clamp(max=len(order))
-        places = JaggedTensor.from_lengths(torch.zeros(int(lengths.sum())), lengths).positions()
-        offered = places.with_values(order[places.values])
-        codes[start : start + len(rows)] = offered.filter(~offered.isin(rows)).to_padded(k, -1)
+        free = JaggedTensor.from_lengths(torch.ones(int(lengths.sum()), dtype=torch.bool), lengths)
+        users, places = rows.row_ids().values, ranks[rows.values]
+        free.values[(free.offsets[users] + places)[places < lengths[users]]] = False
+        best = free.positions().filter(free).head(k)
+        codes[start : start + len(rows)] = best.with_values(order[best.values]).to_padded(k, -1)
     return counts[codes] / counts.sum(), codes
 
 

@@ -89,8 +89,9 @@ class Recommender(Settings):
         """The trained model, on the device. Its item n is `item_ids[n]`."""
         fitted = self._fitted
         if fitted.model is None:
+            settings = dataclasses.replace(self, **fitted.shapes)
             with torch.random.fork_rng([]):
-                model = dataclasses.replace(self, **fitted.shapes)._make_model(len(self.item_ids))
+                model = settings._make_model(len(fitted.events.item_ids))
             model.load_state_dict(fitted.weights, assign=True)
             fitted.model = model.eval()
         return fitted.model.to(choose_device(self.device))
