@@ -70,7 +70,7 @@ def compile_instead_of_launching(capability):
         )
         compiled[kernel.hash] = kernel
 
-    launch.Launcher._launch = compile_only
+    launch.Launcher._interpret = compile_only
     launch._properties = lambda device: (capability == 90, 132)
     backend.Backends._refusal = lambda *args: None
     # No kernel runs, so whatever one would have written is not there to check.

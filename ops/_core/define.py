@@ -99,7 +99,7 @@ def define(
         under_autocast = functools.partial(definition.autocast, operator, device)
         _LIBRARY.impl(name, under_autocast, f"Autocast{device.upper()}")
 
-    find = Shortcut(base, kind, schema, gradient).find
+    directly = Shortcut(base, kind, schema, gradient).call
     numbers = [p.name for p in schema.parameters if p.kind in ("float", "Scalar")]
     flatten: Any = schema.flatten if schema.grouped else tuple
     count = -1 if schema.grouped else len(schema.parameters)
@@ -107,8 +107,8 @@ def define(
     def call(*args: Any, **named: Any) -> Any:
         if len(args) != count:
             args = flatten(kind(*args, **named))
-        if not is_compiling() and (target := find(args)) is not None:
-            return target(*args)
+        if not is_compiling() and (results := directly(args)) is not None:
+            return results
         for number in numbers:
             _refuse_learned(number, args[schema.places[number]])
         try:

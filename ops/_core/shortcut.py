@@ -5,7 +5,6 @@ small op's checks, allocation and launch together. Anything that could observe o
 (a trace, a mode, a subclass, autocast, `torch.func`, the profiler) still gets the operator.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,8 +32,7 @@ class Shortcut:
     def __init__(self, name: str, kind: Any, schema: Schema, gradient: Any) -> None:
         self._allowed = [(*_PLAIN[p.kind], *[type(None)] * p.optional) for p in schema.parameters]
         self._tensors: dict[tuple[type, ...], list[int]] = {}
-        run, pack = kind.run, schema.pack
-        self._run: Callable[..., Any] = lambda *args: run(pack(args))
+        run, pack = self._run, self._pack = kind.run, schema.pack
         self._run_with_grad = None
         if gradient is not None and versions.KNOWN_TORCH:
             setup, backward = gradient
@@ -50,8 +48,8 @@ class Shortcut:
             # `Function.apply` only adds what `torch.func` needs, and that never comes this way.
             self._run_with_grad = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def find(self, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-        """Return what the dispatcher would end up calling, or None if it is needed."""
+    def call(self, args: tuple[Any, ...]) -> Any:
+        """The operator's results, or None if the dispatcher is needed."""
         if (
             not versions.KNOWN_TORCH
             or _C._len_torch_dispatch_stack()
@@ -75,7 +73,9 @@ class Shortcut:
             if tensor.is_conj() or tensor.is_neg():
                 return None
             needs_grad = needs_grad or tensor.requires_grad
-        return self._run_with_grad if needs_grad and _C.is_grad_enabled() else self._run
+        if needs_grad and _C.is_grad_enabled():
+            return self._run_with_grad and self._run_with_grad(*args)
+        return self._run(self._pack(args))
 
     def _plain_tensors(self, types: tuple[type, ...]) -> list[int]:
         """Where the tensors are among arguments of these types; nowhere if any is not plain."""

@@ -6,7 +6,6 @@ import inspect
 import math
 import threading
 from collections.abc import Callable
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -32,7 +31,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_ADDRESS, _DTYPE = Tensor.data_ptr, attrgetter("dtype")
 
 
 def _annotations(function: Callable[..., None]) -> dict[str, Any]:
@@ -67,45 +65,36 @@ class Launcher:
         self._strides = self._pointers + sum(scalar)
         assert all(scalar[self._pointers : self._strides]), "scalars must stand together"
         self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
+        self._readers: dict[tuple[type, ...], Callable[..., Any]] = {}
         self._variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         scalars = list(kinds)[self._pointers : self._strides]
         self.jit = jit(function, do_not_specialize=scalars)
 
-    def __call__(self, programs: int, *args: Any, **constants: Any) -> None:
-        self._launch(programs, args if self._flatten is None else self._flatten(args), constants)
-
-    def _launch(self, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    def __call__(self, programs: int, *given: Any, **constants: Any) -> None:
+        args = given if self._flatten is None else self._flatten(given)
         if type(args[0]) is not Tensor and is_traced(args[0]):
             importlib.import_module(f"{__package__}.traced").launch(self, programs, args, constants)
             return
-        if not programs:
-            return
         device = args[0].get_device()
         if device < 0:
-            self.jit[(programs,)](*args, **constants)
+            self._interpret(programs, args, constants)
+            return
+        if not programs:
             return
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self._launch(programs, args, constants)
+                self(programs, *given, **constants)
             return
-        pointers = args[: self._pointers]
-        types = tuple(map(type, pointers))
-        tensors_of, descriptors, arrange = _sort_pointers(types, len(args))
-        tensors = tensors_of(pointers)
-        addresses = [*map(_ADDRESS, tensors)]
-        key = (device, types, *map(_DTYPE, tensors), *args[self._strides :], *constants.items())
-        if math.gcd(16, *addresses) < 16:
-            key += tuple(address % 16 == 0 for address in addresses)
-        for place in descriptors:
-            key += (pointers[place].base.dtype, *pointers[place].block_shape)
-        if descriptors and not _thread.has_context:
-            torch.cuda.set_device(device)  # They need CUDA's context, which a new thread lacks.
-            _thread.has_context = True
+        types = tuple(map(type, args[: self._pointers]))
+        read = self._readers.get(types)
+        if read is None:
+            read = self._readers[types] = _reader(types, self._strides, len(args))
+        traits, values = read(*args)
+        key = (device, read, traits, *constants, *constants.values())
         variant = self._variants.get(key)
         if variant is not None:
             run, setup, tail = variant
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            run(programs, 1, 1, stream, *setup, *arrange((*args, *addresses)), *tail)
+            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
             return
         constants["enable_fp_fusion"] = True  # Triton means to turn its default off.
         if KNOWN_TRITON:
@@ -117,20 +106,34 @@ class Launcher:
             tail = [constants.get(name) for name in self._constants]
             self._variants[key] = (*_entry_point(compiled), tail)
 
+    def _interpret(self, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        if programs:
+            self.jit[(programs,)](*args, **constants)
 
-@functools.cache
-def _sort_pointers(types: tuple[type, ...], count: int) -> tuple[Any, list[int], Any]:
-    """For `count` arguments that start with pointers of these types, work out three things once.
 
-    They are what picks the tensors, the descriptors' places, and what picks the launch's arguments
-    from the given ones followed by the tensors' addresses.
+def _reader(types: tuple[type, ...], strides: int, count: int) -> Callable[..., Any]:
+    """A function of `count` arguments, which start with pointers of these types.
+
+    It gives the traits that Triton compiles for, and the arguments with tensors as addresses. It is
+    written out because a loop over them would double the cost of a launch.
     """
-    tensors = [place for place, kind in enumerate(types) if issubclass(kind, Tensor)]
-    others = [n for n, kind in enumerate(types) if n not in tensors and kind is not type(None)]
-    places = [count + tensors.index(n) if n in tensors else n for n in range(count)]
-    # The first is always a tensor. A getter of that place alone would not give a tuple.
-    pick = itemgetter(*tensors) if len(tensors) > 1 else itemgetter(slice(1))
-    return pick, others, itemgetter(*places)
+    names = [f"x{place}" for place in range(count)]
+    traits, values = names[strides:], names.copy()
+    for place, (name, kind) in enumerate(zip(names, types, strict=False)):
+        if issubclass(kind, Tensor):
+            traits += [f"{name}.dtype", f"(at_{name} := {name}.data_ptr()) & 15 == 0"]
+            values[place] = f"at_{name}"
+        elif kind is not type(None):
+            traits.append(f"descriptor({name})")
+    source = f"lambda {', '.join(names)}: (({', '.join(traits)}), ({', '.join(values)}))"
+    return eval(source, {"descriptor": _descriptor_traits})
+
+
+def _descriptor_traits(descriptor: Any) -> tuple[Any, ...]:
+    if not _thread.has_context:  # A descriptor needs CUDA's context, which a new thread lacks.
+        torch.cuda.set_device(descriptor.base.get_device())
+        _thread.has_context = True
+    return descriptor.base.dtype, *descriptor.block_shape
 
 
 def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

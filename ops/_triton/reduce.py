@@ -22,7 +22,7 @@ _LOOKUPS = 512
 
 
 @functools.cache
-def _constants(mode: str, width: int, align: int, size: int) -> tuple[dict[str, Any], ...]:
+def _constants(mode: str, width: int, align: int, size: int, overlap: bool) -> tuple[Any, ...]:
     """Constants for the kernels that read items of `size`-byte elements, and for the merge."""
 
     def shape(depth: int, vector: int) -> dict[str, Any]:
@@ -34,7 +34,8 @@ def _constants(mode: str, width: int, align: int, size: int) -> tuple[dict[str, 
     vector = max(min(align, 16 // size), 2)
     items = shape(4 if vector * size == 16 else 8, vector)
     # Unless it is offered registers, ptxas saves them by making the merge's loads take turns.
-    return items | {"ALIGN": align}, shape(16, min(align, 4)) | {"maxnreg": 168}
+    merge = shape(16, min(align, 4)) | {"maxnreg": 168, "OVERLAP": overlap, "launch_pdl": overlap}
+    return items | {"ALIGN": align}, merge
 
 
 def _run(
@@ -45,10 +46,11 @@ def _run(
     offsets: Tensor,
     order: Tensor | None = None,
 ) -> None:
-    (items, width), batch = values.shape, offsets.shape[0] - 1
+    (items, width), batch = values.shape, offsets.numel() - 1
     values, other = unit_step(values), None if other is None else unit_step(other)
     strides = (values.stride(0), 0 if other is None else other.stride(0))
-    shape, merge = _constants(mode, width, alignment(width, *strides), out.element_size())
+    align, overlap = alignment(width, *strides), values.is_cuda and is_hopper(values)
+    shape, merge = _constants(mode, width, align, out.element_size(), overlap)
     lanes, across, units = shape["LANES"], cdiv(width, shape["COLUMNS"]), processors(values)
     tile = shape["DEPTH"] * lanes
     share = cdiv(items * across, _CHUNKS * units * tile) * tile
@@ -58,17 +60,15 @@ def _run(
     # run at once.
     abreast = positive(smaller(tile * batch + 1 - 2 * items, batch * across - _RESIDENT * units))
     short = (larger(3 * items // larger(batch, 1), 16) + 1) * abreast - 1
-    parts = values.new_empty(
-        2 * chunks, 2, width, dtype=torch.float32 if out.is_floating_point() else out.dtype
-    )
+    wide = torch.float32 if out.dtype.is_floating_point else out.dtype
+    parts = values.new_empty(2 * chunks, 2, width, dtype=wide)
     sizes = (offsets, parts, batch, items, chunk)
     arguments = (out, values, other, order, *sizes, *strides)
     programs = 2 * chunks + cdiv(batch, 1 + (lanes - 1) * abreast)
-    overlap = values.is_cuda and is_hopper(values)
     rows_kernel(programs * across, *arguments, 2 * chunks, short, OVERLAP=overlap, **shape)
     # These run even with nothing to do, so that the first long row causes no compile.
     programs = larger(chunks * cdiv(width, merge["COLUMNS"]), positive(batch))
-    merge_kernel(programs, out, *sizes, OVERLAP=overlap, launch_pdl=overlap, **merge)
+    merge_kernel(programs, out, *sizes, **merge)
     if mode not in ("sum", "mean", "max", "min", "logsumexp"):
         pieces_kernel(larger(2 * chunks * across, positive(batch)), *arguments, **shape)
 
