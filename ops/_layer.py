@@ -90,16 +90,19 @@ class Layer:
         return self.x.new_empty(self.x.shape[0], *dims, dtype=self.dtype)
 
     def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+        return tensor if tensor.dtype == self.dtype else tensor.to(dtype=self.dtype)
 
     def _norms(self, like: Tensor) -> ModuleType:
         return NORMS.choose(self.kernel, like)
 
     def _split(self, vqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        total, width = vqk.shape[0], self.heads * self.dqk
+        total, heads, width = vqk.shape[0], self.heads, self.heads * self.dqk
+        if self.dqk == self.dv:  # Fewer views cost the host less.
+            v, q, k = vqk.view(total, 3, heads, self.dv).unbind(1)
+            return q, k, v
         v, q, k = vqk.split_with_sizes((self.hidden, width, width), 1)
-        shape = (total, self.heads, self.dqk)
-        return q.view(shape), k.view(shape), v.view(total, self.heads, self.dv)
+        shape = (total, heads, self.dqk)
+        return q.view(shape), k.view(shape), v.view(total, heads, self.dv)
 
     def qkv(self, uvqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         vqk = uvqk[:, self.hidden :]
@@ -165,9 +168,10 @@ class Layer:
         else:
             # Beside the norm, columns of ones make the matmul for the weight's gradient give the
             # bias's too, for a third of the cost of a sum. Widths and strides stay aligned.
-            operand = self.new(dim // 64 * 64 + 64)[:, : dim // 16 * 16 + 16]
-            normed = operand[:, :dim]
-            operand[:, dim:].fill_(1)
+            width = dim // 16 * 16 + 16
+            operand = self.new(dim // 64 * 64 + 64)[:, :width]
+            normed, ones = operand.split_with_sizes((dim, width - dim), 1)
+            ones.fill_(1)
         torch.mm(d_uvqk, self._cast(weights.uvqk_weight).t(), out=normed)
         dx = torch.empty_like(x)
         d_norm = self._norms(normed).normalize_backward(dx, normed, grad, x, *weights.input_norm)
@@ -272,7 +276,7 @@ class HSTULayerBackward(NamedTuple):
             elif found.shape != source.shape:  # The time table, in a call without times.
                 found = source.new_zeros(source.shape)
             elif found.dtype != source.dtype:
-                found = found.to(source.dtype)
+                found = found.to(dtype=source.dtype)
             results.append(found)
         return tuple(results)
 

@@ -82,7 +82,8 @@ def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
     if type(tensor) in REAL_TYPES and shape == expected:  # The usual cases, cheap for the host
         return
     if len(shape) == len(expected):
-        for size, wanted in zip(shape, expected, strict=True):
+        for axis, wanted in enumerate(expected):
+            size = shape[axis]
             if type(wanted) is not str and not (
                 type(size) is type(wanted) is int and size == wanted
             ):
@@ -175,7 +176,8 @@ def read_offsets(name: str, offsets: Tensor, total: int | None) -> Tensor:
 
 def verify_offsets(name: str, offsets: Tensor, total: int, asked: bool = False) -> None:
     """Check that `offsets` can count `total` items, and their contents where that is due."""
-    check_fits(name, offsets.dtype, total)
+    if (total < 2**31) is not True:
+        check_fits(name, offsets.dtype, total)
     if checks_contents(offsets, asked):
         read_offsets(name, offsets, total)
 

@@ -230,12 +230,13 @@ def _add_parts_kernel(
         tl.store(sums + row * N + (places - K * N), result, mask & (places >= K * N))
 
 
+_BMM_SINGLE, _BMM_HALF = _Tiles(64, 32, 64, 4, 3), _Tiles(128, 32, 128, 4, 4)
+
+
 def _bmm_tiles(like: Tensor, k: int, n: int) -> _Tiles:
     if like.dtype == torch.float32:
-        return _Tiles(64, 32, 64, 4, 3)
-    if is_hopper(like) and k >= 1024 and n >= 256:
-        return _Tiles(128, 64, 256, 8, 3)
-    return _Tiles(128, 32, 128, 4, 4)
+        return _BMM_SINGLE
+    return _Tiles(128, 64, 256, 8, 3) if k >= 1024 and n >= 256 and is_hopper(like) else _BMM_HALF
 
 
 def _product_tiles(like: Tensor, n: int) -> _Tiles:
@@ -265,35 +266,27 @@ def _constants(tiles: _Tiles, precision: str, k: int, n: int) -> dict[str, Any]:
 
 
 def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tensor | None) -> None:
-    (batch, k, n), total = dense.shape, values.shape[0]
-    transposed = dense.stride(1) == 1 and dense.stride(2) != 1
+    (batch, k, n), total, (_, down, across) = dense.shape, values.shape[0], dense.stride()
+    transposed = down == 1 and across != 1
     values, dense = unit_step(values), dense.transpose(1, 2) if transposed else unit_step(dense)
-    tiles = _bmm_tiles(values, k, n)
-    constants = _constants(tiles, dot_precision(values.dtype), k, n)
+    tiles, precision = _bmm_tiles(values, k, n), dot_precision(values.dtype)
+    constants = _constants(tiles, precision, k, n)
     tile_k, tile_n = constants["TILE_K"], constants["TILE_N"]
-    strides = (values.stride(0), *dense.stride()[:2])
-    operands: list[Any] = [out, values, dense]
-    bias_strides, align = (0, 1) if bias is None else bias.stride(), alignment(*strides)
-    shared = short_matmul.bmm(
-        (offsets, *operands, bias),
-        (batch, total, *strides, *bias_strides),
-        (k, n),
-        HEAD=tiles.items,
-        TRANSPOSED=transposed,
-        ALIGN=align,
-        BIAS_ALIGN=alignment(bias_strides[0]),
-    )
-    tma = values.dtype != torch.float32 and suits_tma(*operands)
+    strides = (values.stride()[0], *dense.stride()[:2])
+    align, shifts = alignment(*strides), (0, 1) if bias is None else bias.stride()
+    strides += shifts
+    settings = {"HEAD": tiles.items, "TRANSPOSED": transposed, "ALIGN": align}
+    settings["BIAS_ALIGN"] = 16 if bias is None else alignment(shifts[0])
+    tensors = (offsets, out, values, dense, bias)
+    shared = short_matmul.bmm(tensors, batch, total, strides, (k, n, precision), settings)
+    tma = values.dtype != torch.float32 and suits_tma(out, values, dense)
     if tma:
-        operands = [
-            row_descriptor(out[:, None], tiles.items, tile_n),
-            describe(values, [tiles.items, tile_k]),
-            describe(dense, [1, tile_n, tile_k] if transposed else [1, tile_k, tile_n]),
-        ]
+        out = row_descriptor(out.view(total, 1, n), tiles.items, tile_n)
+        values = describe(values, [tiles.items, tile_k])
+        dense = describe(dense, [1, tile_n, tile_k] if transposed else [1, tile_k, tile_n])
     _bmm_kernel(
         (total // tiles.items + (1 - shared) * batch + shared) * cdiv(n, tile_n),
-        *(offsets, *operands, bias),
-        *(batch, total, shared, *strides, *bias_strides),
+        *(offsets, out, values, dense, bias, batch, total, shared, *strides),
         TRANSPOSED=transposed,
         ALIGN=align,
         TMA=tma,
@@ -325,13 +318,10 @@ def row_products(
     slots = cdiv(total, chunk)
     parts = left.new_empty(2 * slots if total > chunk else 0, k + 1, n, dtype=torch.float32)
     strides = (left.stride(0), right.stride(0))
-    results, inputs, align = (
-        (offsets, products, sums),
-        (left, right, dense, back),
-        alignment(*strides),
-    )
-    sizes = (batch, total, *strides)
-    shared = short_matmul.row_products((*results, *inputs), sizes, (k, n), ALIGN=align)
+    results, inputs = (offsets, products, sums), (left, right, dense, back)
+    align, matrix = alignment(*strides), (k, n, constants["PRECISION"])
+    tensors = (*results, *inputs)
+    shared = short_matmul.row_products(tensors, batch, total, strides, matrix, {"ALIGN": align})
     _products_kernel(
         (slots + (1 - shared) * batch + shared * cdiv(total, LONGEST.value)) * per_row,
         *(*results, parts, *inputs, batch, total, chunk, shared, *strides),

@@ -48,7 +48,7 @@ def _run(
 ) -> None:
     (items, width), batch = values.shape, offsets.numel() - 1
     values, other = unit_step(values), None if other is None else unit_step(other)
-    strides = (values.stride(0), 0 if other is None else other.stride(0))
+    strides = (values.stride()[0], 0 if other is None else other.stride()[0])
     align, overlap = alignment(width, *strides), values.is_cuda and is_hopper(values)
     shape, merge = _constants(mode, width, align, out.element_size(), overlap)
     lanes, across, units = shape["LANES"], cdiv(width, shape["COLUMNS"]), processors(values)
@@ -73,13 +73,15 @@ def _run(
         pieces_kernel(larger(2 * chunks * across, positive(batch)), *arguments, **shape)
 
 
-def _reduce(
-    reduction: str, out: Tensor, values: Tensor, offsets: Tensor, order: Tensor | None = None
+def reduce_rows(
+    out: Tensor, values: Tensor, offsets: Tensor, reduction: str, order: Tensor | None = None
 ) -> None:
     """The kernels take integers as int64, which holds all but uint64 in their order."""
-    if values.is_floating_point() or out.dtype == torch.int64:
-        items = values if values.is_floating_point() else values.long()
-        _run(reduction, out, items, None, offsets, order)
+    if values.dtype.is_floating_point:
+        _run(reduction, out, values, None, offsets, order)
+        return
+    if out.dtype == torch.int64:
+        _run(reduction, out, values.long(), None, offsets, order)
         return
     wide = out.new_empty(out.shape, dtype=torch.int64)
     if values.dtype != torch.uint64:
@@ -144,10 +146,6 @@ def _invert(indices: Tensor, table_size: int, repeatable: bool) -> tuple[Tensor,
     return offsets, order
 
 
-def reduce_rows(out: Tensor, values: Tensor, offsets: Tensor, reduction: str) -> None:
-    _reduce(reduction, out, values, offsets)
-
-
 def row_max_backward(out: Tensor, grad: Tensor, values: Tensor, offsets: Tensor) -> None:
     _run("max_shared", out, values, grad, offsets)
 
@@ -166,8 +164,8 @@ def softmax_backward(out: Tensor, grad: Tensor, result: Tensor, offsets: Tensor)
 
 def scatter(out: Tensor, data: Tensor, indices: Tensor, reduction: str) -> None:
     repeatable = reduction == "sum" and torch.are_deterministic_algorithms_enabled()
-    inverse = _invert(indices, out.shape[0] // larger(indices.shape[0], 1), repeatable)
-    _reduce(reduction, out, data, *inverse)
+    offsets, order = _invert(indices, out.shape[0] // larger(indices.shape[0], 1), repeatable)
+    reduce_rows(out, data, offsets, reduction, order)
 
 
 def scatter_max_backward(

@@ -13,7 +13,7 @@ import triton.language as tl
 from .._core.backend import interpreting
 from .._core.checks import is_traced
 from .._core.sizes import positive, smaller
-from .launch import Launcher, aligned, cdiv, dot_precision, power_of_two
+from .launch import Launcher, aligned, cdiv, power_of_two
 from .rows import row_bounds
 
 MANY_ROWS = 4096  # Fewer do not repay another launch.
@@ -154,13 +154,14 @@ def _short_products_kernel(
 
 
 @functools.cache
-def _plan(k: int, n: int, half: bool) -> tuple[int, dict[str, int]]:
+def _plan(k: int, n: int, precision: str, half: bool) -> tuple[int, dict[str, Any]]:
     """The mean length below which these kernels are the faster, and their constants."""
     if max(k, n) > (64 if half else 16):  # One warp's registers would not hold a matrix.
         return 0, {}
     tile_k, tile_n = (max(power_of_two(size), 16) for size in (k, n))
     rows, mean = (2, 24) if tile_k * tile_n <= 1024 else (1, 12)
-    return mean, dict(K=k, N=n, ROWS=rows, TILE_K=tile_k, TILE_N=tile_n, num_warps=1, num_stages=1)
+    tiles = dict(K=k, N=n, ROWS=rows, TILE_K=tile_k, TILE_N=tile_n, num_warps=1, num_stages=1)
+    return mean, tiles | {"PRECISION": precision}
 
 
 def suits(batch: int, total: int, mean: int) -> int:
@@ -171,24 +172,27 @@ def suits(batch: int, total: int, mean: int) -> int:
 def _launch(
     kernel: Launcher,
     tensors: tuple[Any, ...],
-    sizes: tuple[int, ...],
-    matrix: tuple[int, int],
-    **settings: Any,
+    batch: int,
+    total: int,
+    strides: tuple[int, ...],
+    matrix: tuple[int, int, str],
+    settings: dict[str, Any],
 ) -> int:
     """Run the kernel if the batch `suits` it, and return that answer.
 
-    `tensors` and `sizes` are its arguments, and `matrix` is `(K, N)`. So that new lengths never
-    cause a compile, the first call of each kind runs the kernel, if only over no rows.
+    `tensors` are the offsets, the result and others of its dtype. `matrix` is K, N and the
+    precision. So that new lengths never cause a compile, the first call of each kind runs the
+    kernel, if only over no rows.
     """
-    (_, result, *_), (batch, total, *strides) = tensors, sizes
+    offsets, result = tensors[:2]
     mean, constants = _plan(*matrix, result.element_size() == 2)
     if not constants:
         return 0
-    shared, settings["PRECISION"] = suits(batch, total, mean), dot_precision(result.dtype)
+    shared = suits(batch, total, mean)
     programs = shared * cdiv(batch, constants["ROWS"])
     if _COMPILE_AHEAD and not is_traced(result):
-        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        kind = (kernel, result.device, matrix, *dtypes, *settings.values())
+        dtypes = (offsets.dtype, result.dtype, *map(type, tensors))
+        kind = (kernel, result.get_device(), matrix, dtypes, *settings.values())
         if kind in _compiled and not shared:
             return 0
         _compiled.add(kind)

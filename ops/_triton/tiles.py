@@ -22,19 +22,19 @@ LANE_COLUMNS, OWN_LINES = tl.constexpr(6), tl.constexpr(8)
 
 def unit_step(values: Tensor) -> Tensor:
     """`values`, copied only if its last axis is strided."""
-    return values if values.stride(-1) == 1 else values.contiguous()
+    return values if values.stride()[-1] == 1 else values.contiguous()
 
 
 def suits_tma(*tensors: Tensor) -> bool:
     """Whether Hopper's copy engine can address all these tensors."""
+    if is_traced(tensors[0]):
+        return False
     for tensor in tensors:
-        if is_traced(tensor):
-            return False
-        *strides, step = tensor.stride()
+        (*strides, step), size = tensor.stride(), tensor.element_size()
         if step != 1 or tensor.data_ptr() % 16 or not tensor.numel() or tensor.shape[0] > 2**30:
             return False
         for stride in strides:
-            if not 0 < stride < 2**32 or stride * tensor.element_size() % 16:
+            if not 0 < stride < 2**32 or stride * size % 16:
                 return False
     return is_hopper(tensors[0])
 
