@@ -22,23 +22,24 @@ class MultiplyRows(NamedTuple):
     entries: Tensor
     kernel: str
 
-    def _per_row(self) -> bool:
-        return isinstance(self.entries, Tensor) and self.entries.ndim > 0
-
-    def fake(self) -> Tensor:
+    def _outputs(self) -> tuple[Tensor, Tensor | None]:
+        """The result to fill and the `[B, *dims]` entries, or a scalar's product and None."""
         values, entries = self.values, self.entries
         checks.check_jagged(values, self.offsets)
-        if not self._per_row():
-            return (values * entries).contiguous()
-        BroadcastRows(entries, self.offsets, values.shape, self.kernel).check_entries()
+        if not isinstance(entries, Tensor) or not entries.ndim:
+            return (values * entries).contiguous(), None
+        entries = BroadcastRows(entries, self.offsets, values.shape, self.kernel).one_a_row()
         pairs = zip(values.shape[1:], entries.shape[1:], strict=True)
         dims = [other if checks.known(size == 1) else size for size, other in pairs]
         dtype = torch.promote_types(values.dtype, entries.dtype)
-        return values.new_empty(values.shape[0], *dims, dtype=dtype)
+        return values.new_empty(values.shape[0], *dims, dtype=dtype), entries
+
+    def fake(self) -> Tensor:
+        return self._outputs()[0]
 
     def run(self) -> Tensor:
-        out, values, entries = self.fake(), self.values, self.entries
-        if self._per_row():
+        (out, entries), values = self._outputs(), self.values
+        if entries is not None:
             checks.verify_offsets("offsets", self.offsets, values.shape[0])
             backend = _PRODUCTS.choose(self.kernel, out)
             if not checks.any_empty(out, entries):
@@ -52,6 +53,7 @@ class MultiplyRows(NamedTuple):
             offsets=self.offsets,
             entries=self.entries if self.values.requires_grad else None,
             real=(not self.values.is_complex(), learned and not self.entries.is_complex()),
+            keepdim=learned and self.entries.ndim > output.ndim,
         )
 
     @staticmethod
@@ -61,6 +63,7 @@ class MultiplyRows(NamedTuple):
         offsets: Tensor,
         entries: Tensor | None,
         real: tuple[bool, bool],
+        keepdim: bool,
         kernel: str,
     ) -> Gradients:
         # Autograd sums each gradient over the axes along which its input was broadcast.
@@ -71,6 +74,7 @@ class MultiplyRows(NamedTuple):
             grads["values"] = torch.real(back) if real[0] else back
         if values is not None:
             sums = row_sum(grad * values.conj(), offsets, kernel)
+            sums = sums[:, None] if keepdim else sums
             grads["entries"] = torch.real(sums) if real[1] else sums
         return grads
 

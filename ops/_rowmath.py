@@ -109,7 +109,10 @@ class RowMaxBackward(NamedTuple):
 
 
 class BroadcastRows(NamedTuple):
-    """Each row's entry for each of its items, where the items have `shape`; or a scalar's copy."""
+    """Each row's entry for each of its items, where the items have `shape`; or a scalar's copy.
+
+    `entries` is `[B, *dims]`, or `[B, 1, *dims]` as `keepdim=True` gives.
+    """
 
     entries: Tensor
     offsets: Tensor
@@ -117,7 +120,7 @@ class BroadcastRows(NamedTuple):
     kernel: str
 
     def fake(self) -> Tensor:
-        entries, shape = self.entries, self.shape
+        entries = self.entries
         if not isinstance(entries, Tensor):
             wide = {float: torch.float64, complex: torch.complex128}
             return torch.full(
@@ -125,11 +128,13 @@ class BroadcastRows(NamedTuple):
             )
         if entries.ndim == 0:
             return entries.clone()
-        self.check_entries()
-        return entries.new_empty(shape[0], *entries.shape[1:])
+        return entries.new_empty(self.shape[0], *self.one_a_row().shape[1:])
 
-    def check_entries(self) -> None:
+    def one_a_row(self) -> Tensor:
+        """Check the entries, and return them as `[B, *dims]`."""
         entries, shape = self.entries, self.shape
+        if entries.ndim == len(shape) + 1 and entries.shape[1] == 1:
+            entries = entries[:, 0]
         batch = checks.check_offsets("offsets", self.offsets, self.offsets)
         checks.check_device("the other operand", entries, self.offsets)
         fits = entries.ndim == len(shape) and not checks.known(entries.shape[0] != batch)
@@ -141,6 +146,7 @@ class BroadcastRows(NamedTuple):
                 f"the other operand must have one entry a row, of shape {[batch, *shape[1:]]} or "
                 f"with 1 for a later axis, got {list(entries.shape)}"
             )
+        return entries
 
     def run(self) -> Tensor:
         out, entries = self.fake(), self.entries
@@ -152,11 +158,12 @@ class BroadcastRows(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return dict(offsets=self.offsets)
+        return dict(offsets=self.offsets, keepdim=self.entries.ndim > output.ndim)
 
     @staticmethod
-    def backward(grad: Tensor, offsets: Tensor, kernel: str) -> Gradients:
-        return dict(entries=row_sum(grad, offsets, kernel) if grad.ndim else grad)
+    def backward(grad: Tensor, offsets: Tensor, keepdim: bool, kernel: str) -> Gradients:
+        sums = row_sum(grad, offsets, kernel) if grad.ndim else grad
+        return dict(entries=sums[:, None] if keepdim else sums)
 
 
 class RepeatRows(NamedTuple):

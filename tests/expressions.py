@@ -88,6 +88,7 @@ x[m]; ids[ids > t][:, -2:]; x[m] + y[m]; x[1:]; ids[:-1]; x[::2]; ids[t > 2]; x[
 ids[:, ::-1]; x[t > 2, :1]; torch.sum(x, 1); torch.sum(s, -1); torch.max(x, 1).indices
 torch.var(x, 1, keepdim=True); F.mse_loss(x, y, reduction="sum"); x.map(net.linear)
 F.cross_entropy(x, ids % 4, reduction="none"); x.concat(r[:, None])[:, -1]
+x - x.mean(1, keepdim=True); x * r[:, None]; torch.where(m, s, r[:, :1])
 net.bag(ids); x[m].with_values(s[m].values)
 """)
 

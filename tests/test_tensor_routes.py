@@ -1,6 +1,7 @@
 """The everyday expressions on every route to production, on shapes that they were not traced on."""
 
 import io
+import operator
 import os
 import pickle
 import subprocess
@@ -149,6 +150,30 @@ def test_stock_fx_takes_jagged_tensors_that_the_model_builds():
     model = BuiltInside()
     args = torch.tensor([3, 0, 2, 7, 9, 1, 8]), torch.tensor([4, 0, 3]), torch.tensor([4, 1, 8])
     assert_same(torch.fx.symbolic_trace(model)(*args), model(*args))
+
+
+def test_a_buffer_is_indexed_by_jagged_ids_however_the_subscript_is_spelled():
+    class Lookup(nn.Module):
+        def forward(self, ids):
+            return self.table[ids]
+
+    # Taken for a tuple, these two rows would pick the table's diagonal.
+    model, ids = Lookup(), JaggedTensor.from_list([[0, 1], [0, 1]])
+    model.register_buffer("table", torch.tensor([[1, 2], [3, 4]]))
+    graph = torch.fx.symbolic_trace(model)
+    results = graph(ids), torch.fx.Interpreter(graph).run(ids), operator.getitem(model.table, ids)
+    assert [result.tolist() for result in results] == [[[[1, 2], [3, 4]]] * 2] * 3
+
+
+def test_a_flat_graph_takes_a_dense_operand_with_the_axis_that_keepdim_leaves():
+    def model(x: JaggedTensor, r: torch.Tensor):
+        return (x + r) * r
+
+    x = JaggedTensor.from_list([[[1.0], [2.0]], [[3.0]]])
+    r = torch.tensor([[[10.0]], [[20.0]]], requires_grad=True)
+    values, _ = jagged.trace(model)(x.values, x.offsets, r)
+    assert values.tolist() == [[110], [120], [460]]
+    assert torch.autograd.grad(values.sum(), r)[0].tolist() == [[[43]], [[43]]]
 
 
 def test_an_argument_without_annotation_is_found_to_be_jagged_through_modules():

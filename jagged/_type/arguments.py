@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,15 @@ from ..ops import _offsets
 from ..ops._core import checks
 from ..ops._core.backend import Kernel, kernel_name
 from .tracing import is_concrete
+
+
+class _Array(Protocol):
+    """A NumPy array, named without importing NumPy."""
+
+    def __array__(self) -> Any: ...
+
+
+Integers = Tensor | Sequence[int] | _Array  # What `index_tensor` takes
 
 
 def check_type(name: str, value: Any, kind: type, wording: str | None = None) -> None:
@@ -105,7 +114,7 @@ def index_tensor(indices: Any, like: Tensor, bools: bool = False) -> Any:
     return indices
 
 
-def clipped(offsets: Tensor, name: str, limit: Tensor | int, extra: int, kernel: Kernel) -> Tensor:
+def clipped(offsets: Tensor, name: str, limit: Any, extra: int, kernel: Kernel) -> Tensor:
     """Offsets of the same rows cut to `limit + extra` items, where `limit` is an int or `[B]`."""
     if not isinstance(limit, int) and isinstance(limit, Integral):  # As NumPy's integers are
         limit = int(limit)

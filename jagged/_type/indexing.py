@@ -16,6 +16,9 @@ from .tracing import assume, defer, is_concrete, is_number, may_be_jagged, requi
 
 _READ = "BINARY_SUBSCR" if sys.version_info < (3, 14) else "BINARY_OP"
 _SUBSCRIPTS = (dis.opmap[_READ], dis.opmap["STORE_SUBSCR"])
+_GETITEMS = (Tensor.__getitem__, operator.getitem, "__getitem__")
+# What a mode, such as export's, and FX's interpreter call the function that they pass on
+_PASSED_ON = {"__torch_function__": "func", "call_function": "target", "call_method": "target"}
 _RETRACE = "this index was traced for another number of axes; give jagged.trace example_args"
 
 
@@ -28,10 +31,13 @@ def refuse_to_be_a_tuple() -> None:
     if torch.compiler.is_dynamo_compiling() or (frame := sys._getframe(1).f_back) is None:
         return
     code = frame.f_code
-    if code.co_name == "__torch_function__":  # A mode, such as export's, passes the subscript on.
-        subscript = frame.f_locals.get("func") is Tensor.__getitem__
+    if code.co_name in _PASSED_ON:
+        subscript = frame.f_locals.get(_PASSED_ON[code.co_name]) in _GETITEMS
     else:
-        subscript = code.co_code[frame.f_lasti] in _SUBSCRIPTS
+        # FX spells a buffer's subscript as a call of `__getitem__`.
+        names = code.co_names
+        called = ("__getitem__" in names or "getitem" in names) and "len" not in names
+        subscript = called or code.co_code[frame.f_lasti] in _SUBSCRIPTS
     if subscript:
         raise TypeError("a JaggedTensor is one index, not a tuple of them")
 

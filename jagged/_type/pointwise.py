@@ -56,9 +56,9 @@ def product(function: Callable[..., Any], left: Any, right: Any) -> Any:
         dense = isinstance(other, Tensor) and other.ndim > 0
     if not dense:
         return pointwise(function, (left, right), {})
-    entries, kernel = _one_a_row(other, jt), kernel_name(Kernel.AUTO)
-    _settle_broadcasts(jt.values, entries)
-    return jt._rewrap(_products.multiply_rows(jt.values, jt.offsets, entries, kernel), jt.offsets)
+    _settle_broadcasts(jt.values, other)
+    values = _products.multiply_rows(jt.values, jt.offsets, other, kernel_name(Kernel.AUTO))
+    return jt._rewrap(values, jt.offsets)
 
 
 def _flat(operand: Any, like: Pair) -> Any:
@@ -102,13 +102,4 @@ def _check_axes(other: Tensor, values: Tensor) -> None:
 
 
 def _spread(entries: Any, like: Pair) -> Tensor:
-    entries = _one_a_row(entries, like)
     return _rowmath.broadcast_rows(entries, like.values, like.offsets, kernel_name(Kernel.AUTO))
-
-
-def _one_a_row(entries: Any, like: Pair) -> Tensor:
-    """`[B, *dims]`, from that or from `[B, 1, *dims]`, as `keepdim=True` gives."""
-    if isinstance(entries, Tensor) and isinstance(like.values, Tensor):
-        if entries.ndim == like.values.ndim + 1 and entries.shape[1] == 1:
-            return entries[:, 0]
-    return entries

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..ops import _concat, _matmul, _resize, _select
 from ..ops._core import checks
 from ..ops._core.backend import Kernel, kernel_name
-from .arguments import check_type, clipped, index_tensor
+from .arguments import Integers, check_type, clipped, index_tensor
 from .pointwise import Pair
 from .row_items import RowItems, check_jagged
 from .spare_rows import has_spare_rows, keep
@@ -57,7 +57,11 @@ class RowCopies(RowItems):
         return self._rewrap(parts[0], parts[1])
 
     def split(
-        self, left_lengths: Tensor | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+        self,
+        left_lengths: Integers | int,
+        *,
+        total: int | None = None,
+        kernel: Kernel = Kernel.AUTO,
     ) -> tuple[Self, Self]:
         """Part each row after `left_lengths` items (an int or `[B]`, clipped to the row).
 
@@ -70,7 +74,7 @@ class RowCopies(RowItems):
         return self._split(left, self.offsets - left, None, total, kernel)
 
     def head(
-        self, n: Tensor | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+        self, n: Integers | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
     ) -> Self:
         """Each row's first `n` items at most (an int or `[B]`).
 
@@ -79,7 +83,7 @@ class RowCopies(RowItems):
         return self._resized(n, total, "right", kernel)
 
     def tail(
-        self, n: Tensor | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+        self, n: Integers | int, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
     ) -> Self:
         """Each row's last `n` items at most (an int or `[B]`).
 
@@ -90,7 +94,7 @@ class RowCopies(RowItems):
         """
         return self._resized(n, total, "left", kernel)
 
-    def _resized(self, n: Tensor | int, total: int | None, side: str, kernel: Kernel) -> Self:
+    def _resized(self, n: Integers | int, total: int | None, side: str, kernel: Kernel) -> Self:
         target = clipped(self.offsets, "n", n, 0, kernel)
         if total is None and has_spare_rows(self):
             places: Any = self.positions(from_end=side == "left")
@@ -108,7 +112,7 @@ class RowCopies(RowItems):
         return self._rewrap(parts[0], left), self._rewrap(parts[1], right)
 
     def select(
-        self, indices: Tensor, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
+        self, indices: Integers, *, total: int | None = None, kernel: Kernel = Kernel.AUTO
     ) -> Self:
         """The rows that `indices`, a list or one axis of integers, name. They may repeat.
 
@@ -122,7 +126,7 @@ class RowCopies(RowItems):
         self,
         max_l2_len: int,
         contextual_len: int = 0,
-        num_targets: Tensor | int | None = None,
+        num_targets: Integers | int | None = None,
         *,
         total: int | None = None,
         kernel: Kernel = Kernel.AUTO,

@@ -12,7 +12,7 @@ from torch.fx import Proxy
 from ..ops import _filter, _items, _offsets, _resize, _rowmath
 from ..ops._core import checks
 from ..ops._core.backend import Kernel, kernel_name
-from .arguments import check_type, clipped, index_tensor
+from .arguments import Integers, check_type, clipped, index_tensor
 from .pointwise import Pair
 from .spare_rows import has_spare_rows, keep, keep_slice
 from .tracing import is_concrete
@@ -81,8 +81,8 @@ class RowItems(Pair):
 
     def slice(
         self,
-        start: int | Tensor | None,
-        stop: int | Tensor | None = None,
+        start: int | Integers | None,
+        stop: int | Integers | None = None,
         *,
         total: int | None = None,
         kernel: Kernel = Kernel.AUTO,

@@ -18,7 +18,7 @@ from ..ops._core.backend import Kernel, kernel_name
 from . import display as _display
 from . import indexing as _indexing
 from . import lists as _lists
-from .arguments import check_alike, check_parts, check_total, check_type, index_tensor
+from .arguments import Integers, check_alike, check_parts, check_total, check_type, index_tensor
 from .methods import TensorMethods
 from .operators import Operators
 from .row_copies import RowCopies
@@ -53,16 +53,16 @@ class JaggedTensor(Operators, WithinRows, RowCopies, TensorMethods):
     # Build
 
     @staticmethod
-    def from_offsets(values: Tensor, offsets: Tensor, *, check: bool = True) -> JaggedTensor:
+    def from_offsets(values: Tensor, offsets: Integers, *, check: bool = True) -> JaggedTensor:
         """Wrap `values [total, *dims]` and `offsets [B + 1]`. On a GPU, `check` costs one sync."""
-        offsets = index_tensor(offsets, values)
-        if not check_parts(values, offsets, sync=check) and check:
-            offsets = _offsets.checked_offsets(values, offsets, True)
-        return wrap(values, offsets)
+        ends = index_tensor(offsets, values)
+        if not check_parts(values, ends, sync=check) and check:
+            ends = _offsets.checked_offsets(values, ends, True)
+        return wrap(values, ends)
 
     @staticmethod
     def from_lengths(
-        values: Tensor, lengths: Tensor, *, check: bool = True, kernel: Kernel = Kernel.AUTO
+        values: Tensor, lengths: Integers, *, check: bool = True, kernel: Kernel = Kernel.AUTO
     ) -> JaggedTensor:
         """Cut `values [total, *dims]` into rows of `lengths [B]`: a tensor, a list or an array.
 
@@ -93,7 +93,7 @@ class JaggedTensor(Operators, WithinRows, RowCopies, TensorMethods):
     @staticmethod
     def from_padded(
         dense: Tensor,
-        lengths: Tensor,
+        lengths: Integers,
         side: str = "right",
         *,
         total: int | None = None,
@@ -112,7 +112,9 @@ class JaggedTensor(Operators, WithinRows, RowCopies, TensorMethods):
         return wrap(parts[0], parts[1])
 
     @staticmethod
-    def group_by(values: Tensor, ids: Tensor, num_rows: int, *, check: bool = True) -> JaggedTensor:
+    def group_by(
+        values: Tensor, ids: Integers, num_rows: int, *, check: bool = True
+    ) -> JaggedTensor:
         """Put item i of `values [total, *dims]` in row `ids[i]` of `num_rows`, keeping their order.
 
         On a GPU, `check`, that the ids are in range, costs one sync.
