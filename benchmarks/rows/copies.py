@@ -40,11 +40,12 @@ def _fla(name: str, *args: object) -> Call:
 def join(op: str, workload: str, width: int, dtype: torch.dtype = DTYPE) -> Bench:
     counts = lengths(workload)
     more = np.random.RandomState(1).randint(1, 3 if workload == "tiny" else 33, len(counts))
+    context = CONTEXT if "l2" in op else 0
+    more = more.clip(min=context)  # gr reads past a row that is shorter than its context.
     a, b = rows(counts, width, dtype=dtype), rows(more, width, dtype=dtype)
     whole = a.concat(b).values
     most, offsets = (int(counts.max()), int(more.max())), (a.offsets, b.offsets)
     totals = len(a.values), len(b.values)
-    context = CONTEXT if "l2" in op else 0
     ours: Callable[..., Any]
     plain: tuple[object, ...]
     multirow: tuple[object, ...]

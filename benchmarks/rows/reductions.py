@@ -5,24 +5,42 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from jagged import Kernel, ops
 
-from ..workloads import DEVICE, SEED, Bench, Call, Row, backward, lengths, random, rows, size
+from ..workloads import DEVICE, SEED, Bench, Call, Peer, Row, backward, lengths, random, rows, size
 
 
 def reduction(name: str, workload: str, width: int) -> Bench:
     jt = rows(lengths(workload), width)
     method = getattr(jt, name)
 
-    def peer() -> Tensor:
-        return torch.segment_reduce(jt.values, name, offsets=jt.offsets, unsafe=True)
+    def reduced(values: Tensor = jt.values) -> Tensor:
+        return torch.segment_reduce(values, name, offsets=jt.offsets, unsafe=True)
 
+    peers: dict[str, Callable[[], Call]] = {"torch segment_reduce": lambda: reduced}
+    if name == "sum" and jt.dtype != torch.float32:
+        # It adds in the values' dtype, which in bfloat16 loses 3% of a sum. So that is timed as a
+        # bound and checked in float32, beside the ways that are as accurate as ours.
+        items = torch.arange(len(jt.values), device=DEVICE)
+
+        def widened() -> Tensor:
+            return reduced(jt.values.float()).to(jt.dtype)
+
+        def bags() -> Tensor:
+            return embedding_bag(items, jt.values, jt.offsets, mode="sum", include_last_offset=True)
+
+        peers = {
+            "torch segment_reduce, inexact": lambda: Peer(reduced, widened),
+            "torch segment_reduce in float32": lambda: widened,
+            "torch embedding_bag": lambda: bags,
+        }
     return Bench(
         method,
         lambda: getattr(jt.to(torch.float64), name)(kernel=Kernel.PYTORCH).to(jt.dtype),
         size(jt.values, method()),
-        peers={"torch segment_reduce": lambda: peer},
+        peers=peers,
     )
 
 

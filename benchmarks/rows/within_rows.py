@@ -1,5 +1,6 @@
 """The ops within rows, beside what users write in torch for them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from jagged import JaggedTensor, Kernel
 
-from ..workloads import DEVICE, Bench, Peer, Row, lengths, random, rows, size
+from ..workloads import DEVICE, Bench, Call, Peer, Row, lengths, random, rows, size
 
 K = 10
 
@@ -17,16 +18,17 @@ def scores(workload: str) -> JaggedTensor:
     return rows(lengths(workload), dtype=torch.float32)
 
 
-def spread(entries: Tensor, jt: JaggedTensor) -> Tensor:
-    return entries.repeat_interleave(jt.lengths, 0, output_size=jt.values.shape[0])
-
-
-def places(jt: JaggedTensor) -> Tensor:
-    return torch.arange(jt.values.shape[0], device=DEVICE) - spread(jt.offsets[:-1], jt)
-
-
 def row_ids(jt: JaggedTensor) -> Tensor:
     return torch.repeat_interleave(jt.lengths, output_size=jt.values.shape[0])
+
+
+def spread(entries: Tensor, jt: JaggedTensor) -> Tensor:
+    return entries.index_select(0, row_ids(jt))
+
+
+def places(jt: JaggedTensor, owners: Tensor) -> Tensor:
+    """Each item's place in its row, given its `row_ids`."""
+    return torch.arange(len(owners), device=DEVICE).sub_(jt.offsets.index_select(0, owners))
 
 
 def beside(ours: Callable[[], Tensor], peer: Callable[[], Tensor], moved: int) -> Bench:
@@ -36,36 +38,58 @@ def beside(ours: Callable[[], Tensor], peer: Callable[[], Tensor], moved: int) -
 
 def positions(workload: str) -> Bench:
     jt = scores(workload)
-    return beside(lambda: jt.positions().values, lambda: places(jt), 2 * size(jt.values))
+    return beside(
+        lambda: jt.positions().values, lambda: places(jt, row_ids(jt)), 2 * size(jt.values)
+    )
 
 
 def argsort(workload: str) -> Bench:
     jt = scores(workload)
 
     def peer() -> Tensor:
-        order = jt.values.argsort(stable=True)
-        return order[row_ids(jt)[order].argsort(stable=True)] - spread(jt.offsets[:-1], jt)
+        order, owners = jt.values.argsort(stable=True), row_ids(jt)
+        by_row = (
+            owners.index_select(0, order).int().argsort(stable=True)
+        )  # Narrow keys sort faster.
+        return order.index_select(0, by_row).sub_(jt.offsets.index_select(0, owners))
 
     return beside(lambda: jt.argsort().values, peer, 3 * size(jt.values))
 
 
 def topk(workload: str) -> Bench:
     jt = scores(workload)
-    longest, total = int(jt.lengths.max()), int(jt.lengths.clamp(max=K).sum())
+    batch, count = jt.batch_size, len(jt.values)
+    longest, total = max(int(jt.lengths.max()), K), int(jt.lengths.clamp(max=K).sum())
 
-    def peer() -> Tensor:
-        padded = jt.values.new_full((jt.batch_size, max(longest, K)), -torch.inf)
-        padded[row_ids(jt), places(jt)] = jt.values
-        return padded.topk(K).values
+    def scattered() -> Tensor:
+        shifts = torch.arange(batch, device=DEVICE) * longest - jt.offsets[:-1]
+        slots = spread(shifts, jt).add_(torch.arange(count, device=DEVICE))
+        padded = jt.values.new_full((batch * longest,), -torch.inf)
+        return padded.scatter_(0, slots, jt.values).view(batch, longest)
 
-    def unpadded() -> Tensor:
-        return JaggedTensor.from_padded(peer(), jt.lengths.clamp(max=K)).values
+    def masked() -> Tensor:
+        kept = torch.arange(longest, device=DEVICE) < jt.lengths[:, None]
+        return jt.values.new_full((batch, longest), -torch.inf).masked_scatter_(kept, jt.values)
 
+    def by_operator() -> Tensor:
+        pad = torch.ops.aten._jagged_to_padded_dense_forward  # What nested tensors call
+        return pad(jt.values[:, None], [jt.offsets], [longest], -torch.inf)[..., 0]
+
+    def peer(pad: Callable[[], Tensor]) -> Peer:
+        def best() -> Tensor:
+            return pad().topk(K).values
+
+        return Peer(best, lambda: JaggedTensor.from_padded(best(), jt.lengths.clamp(max=K)).values)
+
+    pads = {"torch": scattered, "torch masked_scatter": masked, "torch nested": by_operator}
+    peers: dict[str, Callable[[], Call]] = {
+        name: functools.partial(peer, pad) for name, pad in pads.items()
+    }
     return Bench(
         lambda: jt.topk(K, total=total).values.values,
         lambda: jt.sort(True, kernel=Kernel.PYTORCH).values.head(K).values,
         size(jt.values),
-        peers={} if workload == "giant" else {"torch": lambda: Peer(peer, unpadded)},
+        peers={} if workload == "giant" else peers,
     )
 
 
@@ -74,7 +98,7 @@ def cumsum(workload: str) -> Bench:
 
     def peer(values: Tensor = jt.values) -> Tensor:
         sums = torch.cat([values.new_zeros(1), values]).cumsum(0)
-        return sums[1:] - spread(sums[jt.offsets[:-1]], jt)
+        return sums[1:] - spread(sums.index_select(0, jt.offsets), jt)
 
     return Bench(
         lambda: jt.cumsum().values,
@@ -97,22 +121,39 @@ def filter_half(workload: str, width: int) -> Bench:
     return beside(lambda: jt.filter(mask, total=total).values, peer, size(jt.values))
 
 
+def each_way(
+    ours: Callable[[], Tensor],
+    finish: Callable[[Tensor], Tensor],
+    entries: Tensor,
+    jt: JaggedTensor,
+) -> Bench:
+    """A row whose peers repeat `entries`, each by another of torch's kernels, and `finish`."""
+
+    def selected() -> Tensor:
+        return finish(spread(entries, jt))
+
+    def indexed() -> Tensor:
+        return finish(entries[row_ids(jt)])
+
+    peers = {"torch": lambda: selected, "torch indexing": lambda: indexed}
+    return Bench(ours, selected, size(jt.values), peers=peers)
+
+
 def dot(workload: str, width: int) -> Bench:
     jt = rows(lengths(workload), width)
-    vectors = random(jt.batch_size, width)
-    return beside(
-        lambda: jt.dot(vectors).values,
-        lambda: (jt.values * spread(vectors, jt)).sum(1),
-        size(jt.values),
+    vectors, ones = random(jt.batch_size, width), jt.values.new_ones(width)
+    bench = each_way(
+        lambda: jt.dot(vectors).values, lambda x: x.mul_(jt.values).sum(1), vectors, jt
     )
+    bench.peers["torch mv"] = lambda: lambda: spread(vectors, jt).mul_(jt.values) @ ones
+    return bench
 
 
 def multiply(workload: str, width: int) -> Bench:
     jt = rows(lengths(workload), width)
     entries = random(jt.batch_size, width)
-    return beside(
-        lambda: (jt * entries).values, lambda: jt.values * spread(entries, jt), 2 * size(jt.values)
-    )
+    bench = each_way(lambda: (jt * entries).values, lambda x: x.mul_(jt.values), entries, jt)
+    return dataclasses.replace(bench, moved=2 * bench.moved)
 
 
 def row(build: Callable[..., Bench], suite: str, target: float | None, *arguments: object) -> Row:
@@ -138,7 +179,7 @@ ROWS = [
         for build in (positions, argsort, topk, cumsum)
         for suite, workload in (("cliffs", "giant"), ("cliffs", "tiny"), ("cpu", "tenfold"))
     ),
-    *(row(build, "cpu", None, "skewed") for build in (argsort, topk)),
+    *(row(build, "cpu", None, "skewed") for build in (positions, argsort, topk, cumsum)),
     *(row(build, "cliffs", None, "tiny", 128) for build in (filter_half, dot, multiply)),
     *(row(build, "cpu", None, "skewed", 128) for build in (filter_half, dot, multiply)),
 ]
