@@ -16,6 +16,7 @@ from ._core.define import Gradients, Saved, define
 from ._core.rows import within
 from ._core.tensors import accumulator
 from ._logits import Logits, check_catalogue, check_positives, logit_settings, through_unit, unit
+from ._pytorch.reduce import add_to_slots
 
 _PRODUCTS = Backends("softmax_loss")
 _GAIN = 2.0**14  # Lifts small probabilities into float16's range, for the backward's products.
@@ -135,12 +136,12 @@ class SoftmaxLossBackward(NamedTuple):
         """Fill `out` from the gradients of the keys' and the positives' unit vectors."""
         table, normalize = self.call.table, self.call.settings.normalize
         if ids is None:
-            out.copy_(through_unit(for_keys.index_add_(0, own, for_own), table, normalize))
+            out.copy_(through_unit(add_to_slots(for_keys, own, for_own), table, normalize))
             return
         ids, shares = torch.cat([ids, own]), torch.cat([for_keys, for_own])
         shares = through_unit(shares, table.index_select(0, ids), normalize)
         sums = out if out.dtype == shares.dtype else shares.new_empty(out.shape)
-        out.copy_(sums.zero_().index_add_(0, ids, shares))
+        out.copy_(add_to_slots(sums.zero_(), ids, shares))
 
 
 shared_softmax = define("softmax_loss", SoftmaxLoss, differentiable=1, lower=("queries",))

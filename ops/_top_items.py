@@ -10,6 +10,7 @@ from ._core.backend import Backends, Kernel, kernel_name
 from ._core.define import Gradients, Saved, define
 from ._core.rows import item_rows, trusted
 from ._core.tensors import accumulator
+from ._grouped import grouped_scatter
 from ._logits import check_catalogue
 
 _SEARCH = Backends("top_items", triton=())
@@ -60,8 +61,9 @@ class TopItems(NamedTuple):
         grad, ids = grad.masked_fill(ids < 0, 0)[:, :, None], ids.clamp(min=0)
         grads: Gradients = dict(queries=(grad * table[ids]).sum(1))
         if for_table:
-            shares = (grad * queries[:, None]).flatten(0, 1)
-            grads["table"] = shares.new_zeros(table.shape).index_add(0, ids.flatten(), shares)
+            shares, slots = (grad * queries[:, None]).flatten(0, 1)[None], ids.flatten()[None]
+            sums = grouped_scatter(shares, slots, table.shape[0], "sum", "sum", kernel)
+            grads["table"] = sums.squeeze(0)
         return grads
 
 

@@ -100,6 +100,33 @@ def test_long_sums_in_gradients(name):
     assert grad.abs().max() <= 1e-6 * 0.1 / count
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda q, table, ids: ops.top_items(q, table, 1)[0],
+        lambda q, table, ids: ops.softmax_loss(q, table, ids),
+        lambda q, table, ids: ops.sampled_softmax_loss(q, table, ids, ids[:, None] + 1),
+        lambda q, table, ids: ops.sampled_softmax_loss(q, table, ids, ids[:1] + 1),
+        lambda q, table, ids: ops.hstu_attention(
+            *[q[:300, None]] * 3,
+            ids.new_tensor([0, 300]),
+            alpha=1,
+            scale=1,
+            position_bias=table[:, 0],
+        ),
+    ],
+    ids=["top_items", "softmax_loss", "sampled", "shared_negatives", "position_bias"],
+)
+def test_a_popular_entrys_gradient_on_a_cpu(call):
+    def gradient(dtype):
+        table = torch.tensor([[1], [0.5], [0.25]], dtype=dtype, device="cpu", requires_grad=True)
+        queries = table.new_full((30_000, 1), 0.1)
+        out = call(queries, table, queries[:, 0].long())
+        return torch.autograd.grad(out.sum(), table)[0].double()
+
+    torch.testing.assert_close(gradient(torch.float32), gradient(torch.float64), rtol=5e-6, atol=0)
+
+
 @pytest.mark.parametrize("name", ["triton", "pytorch", "aten"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.uint64])
 def test_unsigned_integers(dtype, name):

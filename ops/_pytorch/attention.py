@@ -14,6 +14,7 @@ from torch import Tensor
 from .._attention import Softmax, Spec, query_spans, time_buckets, visible
 from .._core.rows import locate, running_total, trusted
 from .._core.tensors import accumulator
+from .reduce import widest
 
 _CPU_SCORES = 2**19  # Scores in a block: on a CPU, few enough to stay in the cache.
 _GPU_SCORES = 2**24
@@ -156,6 +157,8 @@ def backward(
     names = ("q", "k", "v", "position", "time")
     zeros = (part.new_zeros(part.shape, dtype=accumulator(q.dtype)) for part in grads)
     sums = dict(zip(names, zeros, strict=True))
+    for name in ("position", "time"):  # One entry may get a term from nearly every pair.
+        sums[name] = widest(sums[name])
     for block in _blocks(q, k, spec):
         queries, keys = _take(q, block.queries), _take(k, block.keys)
         upstream = _take(grad, block.queries) * spec.scale
@@ -176,6 +179,6 @@ def backward(
         ):
             sums[name].index_add_(0, items.flatten(), part.transpose(1, 2).flatten(0, 1))
         for name, (_, indices) in block.lookups.items():
-            sums[name].index_add_(0, indices.flatten(), grad_logits.sum(1).flatten())
+            sums[name].index_add_(0, indices.flatten(), widest(grad_logits.sum(1)).flatten())
     for part, total in zip(grads, sums.values(), strict=True):
         part.copy_(total)

@@ -1,29 +1,36 @@
 """Products of each item with its row's entry."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor
 
 from .._core.rows import item_rows, trusted
-from .._core.tensors import accumulator, select_into
+from .._core.tensors import accumulator
 from .host import on_host
 
 _CACHED = 2**18  # Elements that a CPU's cache holds, with room for a temporary
 
 
+def _in_parts(out: Tensor, values: Tensor, offsets: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """The result, the values and each item's row: on a CPU, in parts that stay in the cache."""
+    whole = (out, values, item_rows(trusted(offsets, out.shape[0]), out.shape[0]))
+    if not on_host(out):
+        return [whole]
+    step = max(_CACHED * len(values) // values.numel(), 1)
+    return zip(*(tensor.split(step) for tensor in whole), strict=True)
+
+
 def multiply(out: Tensor, values: Tensor, offsets: Tensor, entries: Tensor) -> None:
-    rows = item_rows(trusted(offsets, out.shape[0]), out.shape[0])
-    if on_host(out) and entries.shape[1:] == out.shape[1:]:
-        select_into(out, entries.to(out.dtype), rows)
-        out.mul_(values)
-    else:
-        out.copy_(values * entries.index_select(0, rows))
+    for products, items, rows in _in_parts(out, values, offsets):
+        if on_host(out) and entries.shape[1:] == out.shape[1:] and entries.dtype == out.dtype:
+            torch.index_select(entries, 0, rows, out=products).mul_(items)
+        else:
+            products.copy_(items * entries.index_select(0, rows))
 
 
 def dot(out: Tensor, values: Tensor, offsets: Tensor, vectors: Tensor) -> None:
-    rows = item_rows(trusted(offsets, out.shape[0]), out.shape[0])
-    vectors, parts = vectors.to(accumulator(out.dtype)), [(out, values, rows)]
-    if on_host(out):
-        step = max(_CACHED // values.shape[1], 1)
-        parts = list(zip(out.split(step), values.split(step), rows.split(step), strict=True))
-    for sums, items, owners in parts:
-        terms = vectors.index_select(0, owners).mul_(items)
+    vectors = vectors.to(accumulator(out.dtype))
+    for sums, items, rows in _in_parts(out, values, offsets):
+        terms = vectors.index_select(0, rows).mul_(items)
         sums.copy_(terms.unflatten(1, (out.shape[1], -1)).sum(2))

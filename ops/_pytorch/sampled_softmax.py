@@ -7,6 +7,7 @@ from torch.nn.functional import embedding_bag
 from .._core.rows import sort_ids
 from .._logits import through_unit, unit
 from .._sampled_softmax import SampledSoftmax
+from .reduce import bags
 
 _CPU_ELEMENTS = 2**19  # Gathered at once: on a CPU, few enough to stay in the cache.
 _GPU_ELEMENTS = 2**24
@@ -34,13 +35,9 @@ def table_gradient(weights: Tensor, call: SampledSoftmax) -> Tensor:
     """Each item sums the queries that drew it, in a fixed order."""
     normalize = call.settings.normalize
     order, offsets = sort_ids(call.items().flatten(), len(call.table))
-    sums = embedding_bag(
-        order // weights.shape[1],
-        unit(call.queries, weights.dtype, normalize) * call.settings.sharpness(weights),
-        offsets[:-1],
-        mode="sum",
-        per_sample_weights=weights.flatten().index_select(0, order),
-    )
+    queries = unit(call.queries, weights.dtype, normalize) * call.settings.sharpness(weights)
+    shares = weights.flatten().index_select(0, order)
+    sums = bags(queries, order // weights.shape[1], offsets, shares)
     return through_unit(sums, call.table, normalize)
 
 

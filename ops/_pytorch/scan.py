@@ -32,14 +32,17 @@ def _in_one_pass(out: Tensor, values: Tensor, offsets: Tensor) -> bool:
     Each row's last two items make way for a huge number and its negative, which leave exactly 0 for
     the next row. Their own sums are made afterwards.
     """
-    lengths, lasts = offsets.diff(), offsets[1:] - 1
-    single, lasts = lasts.masked_select(lengths == 1), lasts.masked_select(lengths > 1)
-    sums, seconds = values.to(torch.float64, copy=True), lasts - 1
-    sums.index_fill_(0, single, 0).index_fill_(0, seconds, _HUGE).index_fill_(0, lasts, -_HUGE)
-    if sums.cumsum_(0).index_select(0, lasts).any():
+    out, values = out.squeeze(1), values.squeeze(1)  # Torch indexes a vector twice as fast.
+    firsts, lasts = offsets[:-1], offsets[1:] - 1
+    single, lasts = lasts.masked_select(lasts == firsts), lasts.masked_select(lasts > firsts)
+    seconds = lasts - 1
+    tails = values.index_select(0, seconds), values.index_select(0, lasts)
+    sums = values.to(dtype=torch.float64, copy=True).index_fill_(0, single, 0)
+    sums.index_fill_(0, seconds, _HUGE).index_fill_(0, lasts, -_HUGE).cumsum_(0)
+    if sums.index_select(0, lasts).any():
         return False
     running = sums[seconds - 1]  # Before a row of two lies the 0 that ends another, or the last.
-    for items in (seconds, lasts):
-        sums.index_copy_(0, items, running.add_(values.index_select(0, items)))
+    sums.index_copy_(0, seconds, running.add_(tails[0]))
+    sums.index_copy_(0, lasts, running.add_(tails[1]))
     out.copy_(sums).index_copy_(0, single, values.index_select(0, single))
     return True
