@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._core import checks
 from ._core.backend import Backends, Kernel, kernel_name
-from ._core.define import Gradients, Saved, define
+from ._core.define import Gradients, define
 from ._core.rows import locate
 from ._masks import rank_spans, verify_targets
 
@@ -208,9 +208,6 @@ class HSTUAttention(NamedTuple):
         check_qkv(self.q, self.k, self.v, self.spec)
         verify_spec(self.spec, self.q.shape[0], self.k.shape[0])
         return attend(self.q, self.k, self.v, self.spec, self.kernel)
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(call=self)
 
     @staticmethod
     def backward(grad: Tensor, call: "HSTUAttention") -> Gradients:

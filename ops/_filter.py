@@ -59,9 +59,6 @@ class Filter(NamedTuple):
         backend.keep(as_matrix(out), target, as_matrix(values), offsets.contiguous(), mask)
         return out, target
 
-    def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        return dict(mask=self.mask, offsets=self.offsets)
-
     @staticmethod
     def backward(grad: Tensor, mask: Tensor, offsets: Tensor, kernel: str) -> Gradients:
         return dict(values=_put_back(grad, mask, offsets, kernel))
@@ -87,7 +84,7 @@ class PutBack(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return dict(mask=self.mask, offsets=self.offsets, total=self.kept.shape[0])
+        return dict(total=self.kept.shape[0])
 
     @staticmethod
     def backward(grad: Tensor, mask: Tensor, offsets: Tensor, total: int, kernel: str) -> Gradients:

@@ -40,7 +40,7 @@ class GroupedGather(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return dict(indices=self.indices, table_size=self.params.shape[1])
+        return dict(table_size=self.params.shape[1])
 
     @staticmethod
     def backward(grad: Tensor, indices: Tensor, table_size: int, kernel: str) -> Gradients:
@@ -75,16 +75,15 @@ class GroupedScatter(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        data = self.data if self.reduction == "max" else None
-        return dict(data=data, indices=self.indices, mode=self.backwards_mode)
+        return dict(data=self.data if self.reduction == "max" else None)
 
     @staticmethod
     def backward(
-        grad: Tensor, data: Tensor | None, indices: Tensor, mode: str, kernel: str
+        grad: Tensor, data: Tensor | None, indices: Tensor, backwards_mode: str, kernel: str
     ) -> Gradients:
         if data is None:
             return dict(data=_grouped_gather(grad, indices, kernel))
-        return dict(data=_max_backward(grad, data, indices, mode, kernel))
+        return dict(data=_max_backward(grad, data, indices, backwards_mode, kernel))
 
 
 class GroupedMaxBackward(NamedTuple):
@@ -107,9 +106,6 @@ class GroupedMaxBackward(NamedTuple):
             backend = SCATTER.choose(self.kernel, out)
             backend.scatter_max_backward(*matrices, self.indices, self.backwards_mode == "mean")
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(call=self)
 
     @staticmethod
     def backward(upstream: Tensor, call: "GroupedMaxBackward") -> Gradients:

@@ -118,15 +118,7 @@ class Window(NamedTuple):
 
     def save(self, output: Tensor) -> Saved:
         learned = isinstance(self.fill, Tensor) and self.fill.requires_grad
-        return dict(
-            offsets=self.offsets,
-            target=self.target,
-            starts=self.starts,
-            start=self.start,
-            total=self.values.shape[0],
-            from_end=(self.source_from_end, self.target_from_end),
-            learned_fill=learned,
-        )
+        return dict(total=self.values.shape[0], learned_fill=learned)
 
     @staticmethod
     def backward(
@@ -136,12 +128,13 @@ class Window(NamedTuple):
         starts: Tensor | None,
         start: int,
         total: int,
-        from_end: tuple[bool, bool],
+        source_from_end: bool,
+        target_from_end: bool,
         learned_fill: bool,
         kernel: str,
     ) -> Gradients:
         back = None if starts is None else -starts
-        ends = from_end[1], from_end[0]
+        from_end, ends = (source_from_end, target_from_end), (target_from_end, source_from_end)
         grads: Gradients = dict(
             values=_window(grad, target, offsets, total, -start, back, None, 0, *ends, kernel)
         )
@@ -217,8 +210,7 @@ class GatherItems(NamedTuple):
             )
 
     def save(self, output: Tensor) -> Saved:
-        places = dict(index=self.index, index_offsets=self.index_offsets)
-        return dict(offsets=self.offsets, total=self.values.shape[0], **places)
+        return dict(total=self.values.shape[0])
 
     @staticmethod
     def backward(

@@ -240,7 +240,7 @@ class HSTULayer(NamedTuple):
 
     def save(self, output: tuple[Tensor, Tensor, Tensor]) -> Saved:
         _, uvqk, attention = output
-        return dict(uvqk=uvqk, attention=attention, call=self)
+        return dict(uvqk=uvqk, attention=attention)
 
     @staticmethod
     def backward(grad: Tensor, uvqk: Tensor, attention: Tensor, call: "HSTULayer") -> Gradients:

@@ -44,8 +44,7 @@ class Bmm(NamedTuple):
 
     def save(self, output: Tensor) -> Saved:
         for_bias = self.bias is not None and self.bias.requires_grad
-        wanted = (self.values.requires_grad, self.dense.requires_grad, for_bias)
-        return dict(values=self.values, offsets=self.offsets, dense=self.dense, wanted=wanted)
+        return dict(wanted=(self.values.requires_grad, self.dense.requires_grad, for_bias))
 
     @staticmethod
     def backward(
@@ -106,9 +105,6 @@ class RowProducts(NamedTuple):
         backend = _MATMUL.choose(self.kernel, self.left)
         backend.row_products(*outputs, *inputs, self.dense if back.numel() else None)
         return products, sums, back
-
-    def save(self, output: tuple[Tensor, ...]) -> Saved:
-        return dict(left=self.left, right=self.right, offsets=self.offsets)
 
     @staticmethod
     def backward(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._core import checks
 from ._core.backend import Backends, Kernel, kernel_name
-from ._core.define import Gradients, Saved, define
+from ._core.define import Gradients, define
 from ._core.dropout import Dropout
 
 _NORMS = Backends("norms")
@@ -85,9 +85,6 @@ class ItemNorm(NamedTuple):
             )
         return out
 
-    def save(self, output: Tensor) -> Saved:
-        return dict(call=self)
-
     @staticmethod
     def backward(grad: Tensor, call: "ItemNorm") -> Gradients:
         return dict(zip(("x", "weight", "bias"), _norm_backward(grad, call), strict=True))
@@ -147,9 +144,6 @@ class GatedNorm(NamedTuple):
         if not checks.any_empty(out):
             backend.gate(out, *self.operands())
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(call=self)
 
     @staticmethod
     def backward(grad: Tensor, call: "GatedNorm") -> Gradients:

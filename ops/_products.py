@@ -50,7 +50,6 @@ class MultiplyRows(NamedTuple):
         learned = isinstance(self.entries, Tensor) and self.entries.requires_grad
         return dict(
             values=self.values if learned else None,
-            offsets=self.offsets,
             entries=self.entries if self.values.requires_grad else None,
             real=(not self.values.is_complex(), learned and not self.entries.is_complex()),
             keepdim=learned and self.entries.ndim > output.ndim,
@@ -113,7 +112,6 @@ class DotRows(NamedTuple):
     def save(self, output: Tensor) -> Saved:
         return dict(
             values=self.values if self.vectors.requires_grad else None,
-            offsets=self.offsets,
             vectors=self.vectors if self.values.requires_grad else None,
         )
 

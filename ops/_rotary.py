@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._core import checks
 from ._core.backend import Backends, Kernel, kernel_name
-from ._core.define import Gradients, Saved, define
+from ._core.define import Gradients, define
 
 _ROTARY = Backends("rotary")
 
@@ -39,9 +39,6 @@ class Rotary(NamedTuple):
         rates = torch.logspace(first, last, pairs, dtype=torch.float64, device=out.device)
         backend.rotate(out, self.x, self.positions.contiguous(), rates, -1 if self.inverse else 1)
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(positions=self.positions, base=self.base, inverse=self.inverse)
 
     @staticmethod
     def backward(

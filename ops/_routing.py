@@ -105,8 +105,7 @@ class Dispatch(NamedTuple):
         return out, dots
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        x, plan = None if self.weights is None else self.x, self._asdict()
-        return plan | dict(x=x)
+        return dict(x=None if self.weights is None else self.x)
 
     @staticmethod
     def backward(

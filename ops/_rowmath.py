@@ -58,11 +58,8 @@ class ReduceRows(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        values, shape = (
-            None if self.reduction in ("sum", "mean") else self.values,
-            self.values.shape,
-        )
-        return dict(values=values, offsets=self.offsets, shape=shape, reduction=self.reduction)
+        values = None if self.reduction in ("sum", "mean") else self.values
+        return dict(values=values, shape=self.values.shape)
 
     @staticmethod
     def backward(
@@ -98,9 +95,6 @@ class RowMaxBackward(NamedTuple):
             matrices = map(as_matrix, (out, self.grad, self.values))
             SCATTER.choose(self.kernel, out).row_max_backward(*matrices, self.offsets.contiguous())
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(call=self)
 
     @staticmethod
     def backward(upstream: Tensor, call: "RowMaxBackward") -> Gradients:
@@ -158,7 +152,7 @@ class BroadcastRows(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return dict(offsets=self.offsets, keepdim=self.entries.ndim > output.ndim)
+        return dict(keepdim=self.entries.ndim > output.ndim)
 
     @staticmethod
     def backward(grad: Tensor, offsets: Tensor, keepdim: bool, kernel: str) -> Gradients:
@@ -186,9 +180,6 @@ class RepeatRows(NamedTuple):
     def run(self) -> Tensor:
         return self._broadcast().run()
 
-    def save(self, output: Tensor) -> Saved:
-        return dict(offsets=self.offsets)
-
     @staticmethod
     def backward(grad: Tensor, offsets: Tensor, kernel: str) -> Gradients:
         return dict(entries=row_sum(grad, offsets, kernel))
@@ -213,7 +204,7 @@ class RowSoftmax(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return dict(result=output, offsets=self.offsets)
+        return dict(result=output)
 
     @staticmethod
     def backward(grad: Tensor, result: Tensor, offsets: Tensor, kernel: str) -> Gradients:
@@ -237,9 +228,6 @@ class RowSoftmaxBackward(NamedTuple):
             matrices = map(as_matrix, (out, self.grad, self.result))
             REDUCE.choose(self.kernel, out).softmax_backward(*matrices, self.offsets.contiguous())
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(grad=self.grad, result=self.result, offsets=self.offsets)
 
     @staticmethod
     def backward(
@@ -269,9 +257,6 @@ class RowLogSoftmax(NamedTuple):
         if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
             backend.log_softmax(as_matrix(out), as_matrix(self.values), offsets.contiguous())
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(values=self.values, offsets=self.offsets)
 
     @staticmethod
     def backward(grad: Tensor, values: Tensor, offsets: Tensor, kernel: str) -> Gradients:

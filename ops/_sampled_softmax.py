@@ -67,7 +67,7 @@ class SampledSoftmax(NamedTuple):
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
         self.settings.refuse_learned_log_q()
-        return dict(for_table=self.table.requires_grad, logits=output[1], call=self)
+        return dict(for_table=self.table.requires_grad, logits=output[1])
 
     @staticmethod
     def backward(

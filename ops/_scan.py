@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ._core import checks
 from ._core.backend import Backends
-from ._core.define import Gradients, Saved, define
+from ._core.define import Gradients, define
 from ._core.tensors import as_matrix
 from ._items import window
 from ._rowmath import NUMBERS, check_reduction
@@ -31,9 +31,6 @@ class RowCumsum(NamedTuple):
         if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
             backend.cumsum(as_matrix(out), as_matrix(self.values), offsets.contiguous())
         return out
-
-    def save(self, output: Tensor) -> Saved:
-        return dict(offsets=self.offsets)
 
     @staticmethod
     def backward(grad: Tensor, offsets: Tensor, kernel: str) -> Gradients:

@@ -54,8 +54,7 @@ class Select(NamedTuple):
         return out, picked
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        total = self.values.shape[0]
-        return dict(picked=output[1], indices=self.indices, offsets=self.offsets, total=total)
+        return dict(picked=output[1], total=self.values.shape[0])
 
     @staticmethod
     def backward(
@@ -88,7 +87,7 @@ class AddSelected(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return dict(offsets=self.offsets, indices=self.indices, total=self.grad.shape[0])
+        return dict(total=self.grad.shape[0])
 
     @staticmethod
     def backward(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._core import checks
 from ._core.backend import Backends, Kernel, kernel_name
-from ._core.define import Gradients, Saved, define
+from ._core.define import Gradients, define
 from ._core.tensors import accumulator
 
 _SINKHORN = Backends("sinkhorn")
@@ -63,9 +63,6 @@ class SplitSinkhorn(NamedTuple):
         outputs = self.fake()
         _SINKHORN.choose(self.kernel, self.mixes).forward(*outputs, *self.operands())
         return outputs
-
-    def save(self, output: tuple[Tensor, ...]) -> Saved:
-        return dict(call=self)
 
     @staticmethod
     def backward(pre: Tensor, post: Tensor, comb: Tensor, call: "SplitSinkhorn") -> Gradients:

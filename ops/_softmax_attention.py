@@ -61,7 +61,7 @@ class SoftmaxAttention(NamedTuple):
         return attend(q, k, v, spec, self.kernel, log_sums), log_sums
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        return dict(out=output[0], log_sums=output[1], call=self)
+        return dict(out=output[0], log_sums=output[1])
 
     @staticmethod
     def backward(

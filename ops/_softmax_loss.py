@@ -79,7 +79,7 @@ class SoftmaxLoss(NamedTuple):
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
         self.settings.refuse_learned_log_q()
-        return dict(for_table=self.table.requires_grad, logits=output[1], call=self)
+        return dict(for_table=self.table.requires_grad, logits=output[1])
 
     @staticmethod
     def backward(grad: Tensor, for_table: bool, logits: Tensor, call: "SoftmaxLoss") -> Gradients:

@@ -49,8 +49,7 @@ class TopItems(NamedTuple):
         return backend.search(self.queries, self.table, self.k, pairs)
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        for_table = self.table.requires_grad
-        return dict(queries=self.queries, table=self.table, ids=output[1], for_table=for_table)
+        return dict(ids=output[1], for_table=self.table.requires_grad)
 
     @staticmethod
     def backward(

@@ -22,12 +22,13 @@ from .arguments import Integers, check_alike, check_parts, check_total, check_ty
 from .methods import TensorMethods
 from .operators import Operators
 from .row_copies import RowCopies
+from .row_maths import RowMaths
+from .row_order import RowOrder
 from .tracing import is_concrete
-from .within_rows import WithinRows
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class JaggedTensor(Operators, WithinRows, RowCopies, TensorMethods):
+class JaggedTensor(Operators, RowOrder, RowMaths, RowCopies, TensorMethods):
     """A batch of B rows of different lengths: row b is `values[offsets[b]:offsets[b + 1]]`.
 
     It acts as a tensor of shape `[B, jagged, *dims]` for operators, indexing, and the torch

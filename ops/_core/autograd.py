@@ -1,5 +1,6 @@
 """Connects an operator's `save` and `backward`, which speak in names, to autograd's positions."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,24 +20,29 @@ def hooks(
     """The `setup_context` and the `backward` that `torch.library.register_autograd` takes."""
     places, kernel = schema.places, schema.places.get("kernel")
     tensor_places = [places[p.name] for p in schema.parameters if p.kind == "Tensor"]
-
     save, differentiate = getattr(kind, "save", None), getattr(kind, "backward", None)
+    taken = [*inspect.signature(differentiate).parameters] if differentiate else []
+    wanted = taken[differentiable or schema.results :]  # After the gradients
+    arguments = [(name, places[name]) for name in wanted if name in places and name != "kernel"]
+    whole = "call" in wanted
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if differentiable is not None:
             results = (output,) if isinstance(output, Tensor) else output
             ctx.mark_non_differentiable(*results[differentiable:])
             ctx.set_materialize_grads(False)
-        if save is None:
+        if differentiate is None:
             return
-        saved = save(schema.pack(inputs), output)
+        saved = {} if save is None else save(schema.pack(inputs), output)
+        for name, place in arguments:
+            saved.setdefault(name, inputs[place])
         names, tensors = [], []
         for name, value in saved.items():
             if isinstance(value, Tensor):
                 names.append(name)
                 tensors.append(value)
                 saved[name] = None
-        if "call" in saved:
+        if whole:
             saved["call"] = rest = list(inputs)
             for place in tensor_places:
                 tensors.append(rest[place])
@@ -61,7 +67,7 @@ def hooks(
         saved = saved.copy()
         for name in names:
             saved[name] = next(tensors)
-        if "call" in saved:
+        if whole:
             args = saved["call"].copy()
             for place in tensor_places:
                 args[place] = next(tensors)

@@ -58,9 +58,9 @@ def define(
 
     - `run()` and `fake()` both check the arguments, as no Proxy reaches them, and return new
       contiguous tensors that are not views. Autocast is off inside them.
-    - `save(output)` returns by name what the backward needs. `{"call": self}` keeps all arguments;
-      otherwise `kernel` is added.
-    - `backward(*grads, **saved)`, a static method, returns gradients by their arguments' names.
+    - `backward(*grads, **saved)`, a static method, returns gradients by their arguments' names. It
+      is given the arguments that its parameters name, or as `call` all of them, and else `kernel`.
+    - `save(output)` may return more for it by name, also in an argument's place.
     - `check()` may hold the checks of a backward operator. A plain eager call skips them, as the
       forward and autograd have checked all that a backward is given.
 

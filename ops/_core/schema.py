@@ -52,13 +52,6 @@ def _parameters(group: Any, retyped: Mapping[str, Any], path: str = "call") -> I
         yield Parameter(name, kind, optional, default, f"{path}[{place}]")
 
 
-def _results(hint: Any) -> str:
-    if hint is Tensor:
-        return "Tensor"
-    count = len(hint._fields if _is_group(hint) else typing.get_args(hint))
-    return f"({', '.join(['Tensor'] * count)})"
-
-
 class Schema:
     """Turns the flat arguments that torch passes into the NamedTuple `kind`, and back."""
 
@@ -67,7 +60,9 @@ class Schema:
         self.parameters = sorted(found, key=lambda parameter: parameter.default is not _REQUIRED)
         self.places = {parameter.name: place for place, parameter in enumerate(self.parameters)}
         self.defaults = tuple(parameter.default for parameter in self.parameters)
-        results = _results(_hints(kind.run)["return"])
+        hint = _hints(kind.run)["return"]
+        self.results = len(hint._fields if _is_group(hint) else typing.get_args(hint) or [hint])
+        results = "Tensor" if hint is Tensor else f"({', '.join(['Tensor'] * self.results)})"
         self.text = f"({', '.join(map(str, self.parameters))}) -> {results}"
         self.grouped = any(map(_is_group, _hints(kind).values()))
         # Every call runs these two, so they are written out, as `namedtuple` does its methods.
