@@ -196,14 +196,11 @@ class Split(NamedTuple):
         _check_dense(names[1], right_rows, batch, right)
         return names, left_rows, right_rows, batch, left
 
-    def totals(self) -> tuple[int | None, int | None]:
-        """The two sides' numbers of items, or None for both if only the offsets tell."""
-        left, right = self._check()[-1], self.total_len_right
-        return left, self.values.shape[0] - left if right is None and left is not None else right
-
     def fake(self) -> tuple[Tensor, Tensor]:
-        (left, right), dims = map(dynamic_size, self.totals()), self.values.shape[1:]
-        return self.values.new_empty(left, *dims), self.values.new_empty(right, *dims)
+        left, right, (total, *dims) = self._check()[-1], self.total_len_right, self.values.shape
+        right = total - left if right is None and left is not None else right
+        new = self.values.new_empty
+        return new(dynamic_size(left), *dims), new(dynamic_size(right), *dims)
 
     def run(self) -> tuple[Tensor, Tensor]:
         names, left_rows, right_rows, batch, total_left = self._check()
@@ -211,16 +208,17 @@ class Split(NamedTuple):
         total, *dims = values.shape
         if total_left is None:
             assert isinstance(left_rows, Tensor) and isinstance(right_rows, Tensor)
+            sides = (left_rows, right_rows)
+            hosts = sides if checks.is_traced(values) else torch.stack(sides).cpu()  # One sync
             total_left, total_right = (
-                int(checks.read_offsets(name.offsets, side, None)[-1])
-                for name, side in zip(
-                    names, torch.stack([left_rows, right_rows]).cpu(), strict=True
-                )
+                checks.size_of(checks.read_offsets(name.offsets, side, None)[-1])
+                for name, side in zip(names, hosts, strict=True)
             )
             self._replace(total_len_left=total_left, total_len_right=total_right)._check()
-        left = values.new_empty(total_left, *dims)
-        total_right = total - total_left if self.total_len_right is None else self.total_len_right
-        right = values.new_empty(total_right, *dims)
+        else:
+            given = self.total_len_right
+            total_right = total - total_left if given is None else given
+        left, right = values.new_empty(total_left, *dims), values.new_empty(total_right, *dims)
         if not read and checks.checks_contents(values):
             _read_sides(self.context, (left, left_rows), (right, right_rows))
         backend = COPY.choose(self.kernel, values)
@@ -239,8 +237,8 @@ class Split(NamedTuple):
         return dict(values=concat(left, right, **sides)[0])
 
 
-concat = define("concat", Concat, differentiable=1)
-split = define("split", Split)
+concat = define("concat", Concat, differentiable=1, exportable=True)
+split = define("split", Split, exportable=True)
 
 
 def concat_2D_jagged(

@@ -48,7 +48,7 @@ class Filter(NamedTuple):
         if checked:
             SameOffsets(offsets, self.mask_offsets).run()
         if total is None or checked:
-            found = int(mask.count_nonzero())
+            found = checks.size_of(mask.sum() if checks.is_traced(mask) else mask.count_nonzero())
             if total is not None and total != found:
                 raise ValueError(f"total must be the number of items kept, {found}, got {total}")
             total = found
@@ -91,5 +91,5 @@ class PutBack(NamedTuple):
         return dict(kept=filter_items(grad, offsets, mask, offsets, total, kernel)[0])
 
 
-filter_items = define("filter_items", Filter, differentiable=1)
+filter_items = define("filter_items", Filter, differentiable=1, exportable=True)
 _put_back = define("filter_items_backward", PutBack)

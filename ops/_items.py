@@ -85,12 +85,10 @@ class Window(NamedTuple):
 
     def run(self) -> Tensor:
         batch, values, offsets, target = self._check(), self.values, self.offsets, self.target
-        total = batch if target is None else self.total
         if offsets is not None:
             checks.verify_offsets("offsets", offsets, values.shape[0])
-        if target is not None and (total is None or checks.checks_contents(target)):
-            total = int(checks.read_offsets("the result's offsets", target, total)[-1])
-        out = values.new_empty(total, *values.shape[1:])  # type: ignore[arg-type]
+        total = batch if target is None else checks.read_total(target, self.total)
+        out = values.new_empty(total, *values.shape[1:])
         backend = ITEMS.choose(self.kernel, values)
         if not checks.any_empty(out) and not checks.known(batch == 0):
             fill = self._fill()
@@ -250,7 +248,7 @@ class ScaleOffsets(NamedTuple):
 
 
 number_items = define("number_items", NumberItems, exportable=True)
-_window = define("window", Window)
+_window = define("window", Window, exportable=True)
 # A traced graph does not know whether a fill is a number until it runs.
 define("window.scalar", Window, retyped={"fill": Scalar})
 slice_rows = define("slice_rows", SliceRows, exportable=True)

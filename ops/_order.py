@@ -53,10 +53,8 @@ class Argsort(NamedTuple):
         self._check()
         values, offsets, target = self.values, self.offsets.contiguous(), self.target
         checks.verify_offsets("offsets", offsets, values.shape[0])
-        total = values.shape[0] if target is None else self.total
-        if target is not None and (total is None or checks.checks_contents(target)):
-            total = int(checks.read_offsets("the result's offsets", target, total)[-1])
-        out = values.new_empty(total, dtype=torch.int64)  # type: ignore[arg-type]
+        total = values.shape[0] if target is None else checks.read_total(target, self.total)
+        out = values.new_empty(total, dtype=torch.int64)
         backend = _ORDER.choose(self.kernel, values)
         if not checks.any_empty(out, values) and not checks.known(offsets.shape[0] == 1):
             backend.argsort(out, values, offsets, self.descending, target, self.limit)
@@ -108,5 +106,5 @@ def _common(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     return torch.float64 if first.is_floating_point or second.is_floating_point else torch.int64
 
 
-argsort = define("argsort_rows", Argsort)
+argsort = define("argsort_rows", Argsort, exportable=True)
 search_rows = define("search_rows", SearchRows, exportable=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ._core import checks
 from ._core.backend import Kernel, kernel_name
 from ._core.define import Gradients, Saved, Scalar, Shape, Size, define, dynamic_size
+from ._core.rows import after_zero
 from ._core.sizes import constant
 from ._offsets import COPY
 
@@ -25,11 +26,11 @@ def _is_left(side: str, name: str = "side") -> bool:
 
 
 def _longest(lengths: Tensor) -> int:
-    return int(lengths.max()) if lengths.numel() else 0
+    return checks.size_of(after_zero(lengths).max())
 
 
 def _check_room(name: str, lengths: Tensor, room: int) -> None:
-    if _longest(lengths) > room:
+    if not checks.is_traced(lengths) and _longest(lengths) > room:
         raise ValueError(
             f"{name} must give rows of at most the dense length, {room}, got {_longest(lengths)} "
             f"at row {int(lengths.argmax())}"
@@ -72,8 +73,8 @@ class Resize(NamedTuple):
         if offsets is not None:
             checks.check_jagged(values, offsets)
             checks.verify_offsets("offsets", offsets, values.shape[0])
-        if target is not None and (total is None or checks.checks_contents(target)):
-            total = int(checks.read_offsets("the result's offsets", target, total)[-1])
+        if target is not None:
+            total = checks.read_total(target, total)
         if total is None:
             raise ValueError("total must be given for a dense result, got None")
         out = self._new(total)
@@ -197,7 +198,7 @@ class Pack(NamedTuple):
         if total is None or checks.checks_contents(offsets):
             host = checks.read_offsets("cu_seqlens", offsets, total)
             _check_room("cu_seqlens", host.diff(), x.shape[1])
-            total = int(host[-1])
+            total = checks.size_of(host[-1])
         out = x.new_empty(total, *x.shape[2:])
         COPY.choose(self.kernel, x).resize(out, offsets, x, None, left, None)
         return out

@@ -199,8 +199,8 @@ class PlanFromBins(NamedTuple):
         if reads:
             self._read()
         if reads or total is None:
-            needed = int(self.padded_bins[-1])
-            if needed < indices.shape[0]:
+            needed = checks.size_of(self.padded_bins[-1])
+            if checks.known(needed < indices.shape[0]):
                 raise ValueError(f"padded_bins must end at {len(indices)} or more, got {needed}")
         if total is not None and checks.known(total < needed):
             raise ValueError(f"the padded tensor must have at least {needed} lines, got {total}")
@@ -240,7 +240,7 @@ class PlanFromExperts(NamedTuple):
 
 combine = define("combine", Combine)
 dispatch = define("dispatch", Dispatch)
-_plan_from_bins = define("plan_from_bins", PlanFromBins)
+_plan_from_bins = define("plan_from_bins", PlanFromBins, exportable=True)
 plan_from_experts = define("plan_from_experts", PlanFromExperts, exportable=True)
 
 

@@ -269,14 +269,14 @@ class RowLogSoftmax(NamedTuple):
         return dict(values=grad * summed(shares) - shares * summed(grad.to(wide)))
 
 
-_reduce_rows = define("reduce_rows", ReduceRows)
+_reduce_rows = define("reduce_rows", ReduceRows, exportable=True)
 _max_backward = define("row_max_backward", RowMaxBackward)
 _broadcast_rows = define("broadcast_rows", BroadcastRows, exportable=True)
 # A traced graph does not know an operand's type until it runs.
 define("broadcast_rows.scalar", BroadcastRows, retyped={"entries": Scalar})
 repeat_rows = define("repeat_rows", RepeatRows, exportable=True)
-row_softmax = define("row_softmax", RowSoftmax)
-row_log_softmax = define("row_log_softmax", RowLogSoftmax)
+row_softmax = define("row_softmax", RowSoftmax, exportable=True)
+row_log_softmax = define("row_log_softmax", RowLogSoftmax, exportable=True)
 _softmax_backward = define("row_softmax_backward", RowSoftmaxBackward)
 
 

@@ -38,7 +38,9 @@ class Select(NamedTuple):
             raise IndexError(f"indices must be empty for a batch of no rows, got {indices.numel()}")
         rows = indices.clamp(0, larger(batch - 1, 0))
         lengths = offsets.diff()[rows]
-        if certain(indices.numel() == 0) or total is None or checks.checks_contents(indices):
+        if checks.is_traced(indices):
+            total = checks.size_of(lengths.sum()) if total is None else total
+        elif not indices.numel() or total is None or checks.checks_contents(indices):
             found = 0
             if indices.numel():
                 low, high, found = torch.stack([*indices.aminmax(), lengths.sum()]).tolist()
@@ -96,5 +98,5 @@ class AddSelected(NamedTuple):
         return dict(grad=select(grad, offsets, indices, total, kernel)[0])
 
 
-select = define("select", Select, differentiable=1)
+select = define("select", Select, differentiable=1, exportable=True)
 _add_back = define("select_backward", AddSelected)

@@ -4,7 +4,7 @@ It holds only the operators whose PyTorch back end cannot be traced, as that bra
 contents for speed.
 """
 
-from . import attention, cached_attention, copy, items, rows  # noqa: F401, as importing them registers their forms
+from . import attention, cached_attention, copy, rows  # noqa: F401, as importing them registers their forms
 from .kernels import KernelsOnly
 from .mode import AtenOnly
 

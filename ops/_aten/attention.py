@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from .._attention import TIME_BUCKETS, HSTUAttention, Spec, query_spans, time_buckets, visible
+from .._core.checks import size_of
 from .._core.rows import locate, running_total, within
 from .._core.tensors import accumulator
 from .._layer import HSTULayer
 from .._pytorch.attention import guarded_product
 from .._softmax_attention import SoftmaxAttention
-from .lookup import size_of, take
+from .lookup import take
 from .mode import aten_form
 
 _TILE = 32

@@ -5,12 +5,12 @@ from torch import Tensor
 from .._cached_attention import CachedAttention, CachedSpec
 from .._cached_layer import CachedHSTULayer
 from .._concat import Concat
+from .._core.checks import size_of
 from .._core.dropout import Dropout
 from .._core.rows import locate
 from .._layer_step import HSTULayerStep, split_heads
 from .attention import attend
-from .copy import concat
-from .lookup import at, size_of
+from .lookup import at
 from .mode import aten_form
 
 
@@ -18,27 +18,27 @@ def _attend_cached(q: Tensor, k: Tensor, v: Tensor, spec: CachedSpec) -> Tensor:
     whole, offsets = spec.without_cache(), spec.cache_offsets
     if offsets is None:
         return attend(q, k, v, whole)
-    cache = [spec.cache_k, spec.cache_v, spec.cache_timestamps]
+    slots = None
     if spec.pages is not None:
         assert spec.cache_k is not None
         size, (rows, places) = spec.cache_k.shape[1], locate(offsets, size_of(offsets[-1]))
         pages = at(spec.pages.flatten(), rows * spec.pages.shape[1] + places // size)
         slots = pages * size + places % size
-        cache = [None if part is None else at(part.flatten(0, 1), slots) for part in cache]
 
     def joined(old: Tensor | None, new: Tensor) -> tuple[Tensor, ...]:
         assert old is not None
-        return concat(Concat(old, new, offsets, spec.offsets, None, None, None, "pytorch"))
+        old = old if slots is None else at(old.flatten(0, 1), slots)
+        return Concat(old, new, offsets, spec.offsets, None, None, None, "pytorch").run()
 
-    k, whole_offsets = joined(cache[0], k)
-    times = None if spec.timestamps is None else joined(cache[2], spec.timestamps)[0]
+    k, whole_offsets = joined(spec.cache_k, k)
+    times = None if spec.timestamps is None else joined(spec.cache_timestamps, spec.timestamps)[0]
     whole = whole._replace(
         offsets=whole_offsets,
         query_offsets=spec.offsets,
         num_targets=spec.offsets.diff() if spec.candidates else None,
         timestamps=times,
     )
-    result = attend(q, k, joined(cache[1], v)[0], whole, spec.softmax)
+    result = attend(q, k, joined(spec.cache_v, v)[0], whole, spec.softmax)
     return result * spec.scale if spec.softmax else result
 
 

@@ -1,47 +1,14 @@
-"""The segment copies, each as one lookup."""
+"""The copies that cut or pad rows, each as one lookup."""
 
 import torch
 from torch import Tensor
 
-from .._concat import Concat, Split
+from .._core.checks import size_of
 from .._core.rows import after_zero, locate, running_total, within
 from .._core.tensors import indexed
 from .._resize import FromPadded, Pack, Resize, ToPadded, Unpack
-from .._select import Select
-from .lookup import at, size_of, take
+from .lookup import at, take
 from .mode import aten_form
-
-
-def _sides(call: Concat | Split, batch: int, like: Tensor) -> list[Tensor]:
-    """The offsets of the left and the right side, dense or not."""
-    sides = ((call.offsets_left, call.max_len_left), (call.offsets_right, call.max_len_right))
-    rows = torch.arange(batch + 1, device=like.device)
-    return [rows * length if offsets is None else offsets for offsets, length in sides]  # type: ignore[operator]
-
-
-@aten_form.register
-def concat(call: Concat) -> tuple[Tensor, Tensor]:
-    left, (whole, like) = call.values_left, call.fake()
-    first, second = _sides(call, like.shape[0] - 1, left)
-    offsets = (first + second).to(like.dtype)
-    rows, places = locate(offsets, whole.shape[0])
-    lead, count = second.diff().clamp(max=call.context or 0)[rows], first.diff()[rows]
-    in_right = left.shape[0] + second[rows] + torch.where(places < lead, places, places - count)
-    is_left = (places >= lead) & (places < lead + count)
-    items = torch.where(is_left, first[rows] + places - lead, in_right)
-    return at(torch.cat([left, call.values_right]), items), offsets
-
-
-@aten_form.register
-def _split(call: Split) -> tuple[Tensor, Tensor]:
-    values, (left_total, right_total) = call.values, call.totals()
-    given = next(side for side in (call.offsets_left, call.offsets_right) if side is not None)
-    left, right = _sides(call, given.shape[0] - 1, values)
-    starts, lead = left.long() + right, right.diff().clamp(max=call.context or 0)
-    rows, places = locate(left, size_of(left[-1], left_total))
-    first = at(values, starts[rows] + lead[rows] + places)
-    rows, places = locate(right, size_of(right[-1], right_total))
-    return first, at(values, starts[rows] + places + (places >= lead[rows]) * left.diff()[rows])
 
 
 @aten_form.register
@@ -82,10 +49,3 @@ def _resize(call: Resize) -> Tensor:
     rows, places = locate(target, size_of(target[-1], call.total))
     starts = offsets[1:] - target.diff() if call.side == "left" else offsets[:-1]
     return at(call.values, starts[rows] + places)
-
-
-@aten_form.register
-def _select(call: Select) -> tuple[Tensor, Tensor]:
-    picked = running_total(call.offsets.diff()[call.indices])
-    rows, places = locate(picked, size_of(picked[-1], call.total))
-    return at(call.values, call.offsets[call.indices][rows] + places), picked

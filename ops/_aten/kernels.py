@@ -1,6 +1,5 @@
 """Replacing jagged's operators by their kernels' launches while a model is packaged."""
 
-import functools
 import warnings
 from typing import Any
 
@@ -8,19 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .._concat import Split
 from .._core import inline
 from .._core.backend import backward_kernel
 from .._core.define import DEFINED
 from .._core.inline import rehearse, settled, symbols
-from .._core.rows import after_zero
-from .._filter import Filter
-from .._items import Window
-from .._order import Argsort
-from .._resize import FromPadded, Pack, Resize, ToPadded, Unpack
-from .._routing import PlanFromBins
-from .._select import Select
-from .lookup import size_of
 from .mode import AtenOnly
 
 
@@ -35,7 +25,6 @@ class KernelsOnly(AtenOnly):
             with torch.autocast(device, torch.get_autocast_dtype(device), enabled=False):
                 return autocast(lambda *cast: self.replace(name, schema.pack(cast)), device, *args)
         if _may_use_triton(call):
-            call = sized(call)
             launches = _fix_widths(call)
             if isinstance(launches, Exception):
                 message = f"{name} is packaged in its ATen form, as Triton cannot serve that call"
@@ -75,66 +64,3 @@ def _fix_widths(call: Any) -> list[str] | Exception:
                 fixed[symbol] = hint
                 torch._check(widths[symbol] == hint)
     return launches
-
-
-@functools.singledispatch
-def sized(call: Any) -> Any:
-    """`call` with any size that it would read on the host, as one that the program reads."""
-    return call
-
-
-def _longest(offsets: Tensor, given: int | None) -> int:
-    return size_of(after_zero(offsets.diff()).max()) if given is None else given
-
-
-@sized.register
-def _split(call: Split) -> Split:
-    if call.totals()[0] is not None or call.offsets_left is None or call.offsets_right is None:
-        return call
-    left, right = size_of(call.offsets_left[-1]), size_of(call.offsets_right[-1])
-    return call._replace(total_len_left=left, total_len_right=right)
-
-
-@sized.register(Argsort)
-@sized.register(Resize)
-@sized.register(Window)
-def _to_target(call: Argsort | Resize | Window) -> Any:
-    if call.target is None:
-        return call
-    return call._replace(total=size_of(call.target[-1], call.total))
-
-
-@sized.register
-def _to_padded(call: ToPadded) -> ToPadded:
-    return call._replace(max_len=_longest(call.offsets, call.max_len))
-
-
-@sized.register
-def _unpack(call: Unpack) -> Unpack:
-    length = _longest(call.cu_seqlens, call.length())
-    return call._replace(desired_shape=[call.cu_seqlens.shape[0] - 1, length, *call.x.shape[1:]])
-
-
-@sized.register
-def _from_padded(call: FromPadded) -> FromPadded:
-    return call._replace(total=size_of(call.lengths.sum(), call.total))
-
-
-@sized.register
-def _pack(call: Pack) -> Pack:
-    return call._replace(total=size_of(call.cu_seqlens[-1], call.total))
-
-
-@sized.register
-def _select(call: Select) -> Select:
-    return call._replace(total=size_of(call.offsets.diff()[call.indices].sum(), call.total))
-
-
-@sized.register
-def _plan_from_bins(call: PlanFromBins) -> PlanFromBins:
-    return call._replace(total=size_of(call.padded_bins[-1], call.total))
-
-
-@sized.register
-def _filter(call: Filter) -> Filter:
-    return call._replace(total=size_of(call.mask.sum(), call.total))

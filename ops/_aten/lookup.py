@@ -1,19 +1,10 @@
-"""Sizes and lookups that hold for any data, an empty tensor included."""
-
-from typing import Any
+"""Lookups that hold for any data, an empty tensor included."""
 
 import torch
 from torch import Tensor
 
 from .._core.rows import within
 from .._core.tensors import indexed
-
-
-def size_of(count: Tensor, given: int | None = None) -> Any:
-    """`given`, or else `count` as a size that the program reads when it runs."""
-    size: Any = count.item() if given is None else given
-    torch._check(size >= 0)
-    return size
 
 
 def at(values: Tensor, items: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Argument checks shared by the operators.
 
 `check_*` functions look at shapes, dtypes and devices only, so fake implementations call them
-too. `read_*` functions look at contents, which costs a sync on a GPU.
+too. `read_*` functions look at contents, which costs a sync on a GPU; a trace skips them.
 """
 
 import contextvars
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -156,8 +157,18 @@ def check_fits(name: str, dtype: torch.dtype, total: int) -> None:
         raise ValueError(f"{name} must be torch.int64 to count {total} items, got torch.int32")
 
 
+def size_of(count: Tensor, given: int | None = None) -> Any:
+    """`given`, or else `count` on the host: in a trace, a size that the program reads."""
+    size: Any = count.item() if given is None else given
+    if type(size) is not int:
+        torch._check(size >= 0)
+    return size
+
+
 def read_offsets(name: str, offsets: Tensor, total: int | None) -> Tensor:
     """Check that `offsets` rise from 0 to `total` (anywhere if None); return them on the CPU."""
+    if is_traced(offsets):
+        return offsets
     host = offsets.cpu()
     first, last = int(host[0]), int(host[-1])
     if first != 0:
@@ -174,6 +185,13 @@ def read_offsets(name: str, offsets: Tensor, total: int | None) -> Tensor:
     return host
 
 
+def read_total(target: Tensor, total: int | None) -> int:
+    """The number of items in a result with `target` offsets. Without `total`, this syncs."""
+    if total is None or checks_contents(target):
+        return size_of(read_offsets("the result's offsets", target, total)[-1])
+    return total
+
+
 def verify_offsets(name: str, offsets: Tensor, total: int, asked: bool = False) -> None:
     """Check that `offsets` can count `total` items, and their contents where that is due."""
     if (total < 2**31) is not True:
@@ -184,13 +202,15 @@ def verify_offsets(name: str, offsets: Tensor, total: int, asked: bool = False) 
 
 def exact_sum(counts: Tensor) -> int:
     """The sum of counts on the CPU, which in int64 could wrap."""
-    if counts.numel() and int(counts.max()) * counts.numel() >= 2**63:
+    if not is_traced(counts) and counts.numel() and int(counts.max()) * counts.numel() >= 2**63:
         return sum(counts.tolist())
-    return int(counts.sum())
+    return size_of(counts.sum())
 
 
 def read_lengths(name: str, lengths: Tensor, total: int | None = None) -> Tensor:
     """Check that `lengths` are not negative and add up to `total`; return them on the CPU."""
+    if is_traced(lengths):
+        return lengths
     host = lengths.cpu()
     if host.numel() and int(host.min()) < 0:
         raise ValueError(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .rows import trusted
+from .rows import running_total, trusted
 from .tensors import as_matrix
 
 Runs = tuple[Tensor, Tensor]  # Where runs of items start, and their offsets when laid end to end.
@@ -27,6 +27,13 @@ def side_runs(left: Tensor, right: Tensor, context: int) -> tuple[Runs, Runs]:
     starts = interleave(start, left[1:] + right[:-1] + lead)
     offsets = torch.cat([interleave(right[:-1], right[:-1] + lead), right[-1:]])
     return (start + lead, left), (starts, offsets)
+
+
+def joined_runs(left: Tensor, right: Tensor, context: int) -> Runs:
+    """Where the joined tensor's items lie, in the left side's followed by the right side's."""
+    lead, behind = right.diff().clamp(max=context), right[:-1] + left[-1]
+    lengths = interleave(lead, left.diff(), right.diff() - lead)
+    return interleave(behind, left[:-1], behind + lead), running_total(lengths)
 
 
 def flat_rows(values: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Views and dtypes that operators and back ends share."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -42,6 +43,11 @@ def indexed(values: Tensor, *indices: Tensor) -> Tensor:
     if values.dtype in (torch.uint16, torch.uint32, torch.uint64):
         return words(values)[indices].view(values.dtype)
     return values[indices]
+
+
+def into(out: Tensor, function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+    """`function(*args, out=out)`. That very call would hold a trace to one size."""
+    return out.copy_(function(*args)) if is_traced(out) else function(*args, out=out)
 
 
 def select_into(out: Tensor, values: Tensor, items: Tensor) -> None:

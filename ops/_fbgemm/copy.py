@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._core.backend import FLOATS
 from .._core.rows import trusted
-from .._core.runs import flat_rows, interleave, kept_runs, side_offsets, side_runs
+from .._core.runs import flat_rows, interleave, joined_runs, kept_runs, side_offsets, side_runs
 from .._core.tensors import as_matrix
 from .._pytorch.copy import add_selected
 
@@ -54,14 +54,10 @@ def concat(
     context: int,
 ) -> None:
     batch = offsets.shape[0] - 1
-    first, second = side_offsets(left_rows, batch, left), side_offsets(right_rows, batch, right)
-    offsets.copy_(first + second)
+    sides = side_offsets(left_rows, batch, left), side_offsets(right_rows, batch, right)
+    offsets.copy_(sides[0] + sides[1])
     if batch:
-        lead = second.diff().clamp_(max=context)
-        behind = second[:-1] + left.shape[0]
-        starts = interleave(behind, first[:-1], behind + lead)
-        lengths = interleave(lead, first.diff(), second.diff() - lead)
-        _gather(whole, torch.cat([left, right]), starts, running_total(lengths))
+        _gather(whole, torch.cat([left, right]), *joined_runs(*sides, context))
 
 
 def split(

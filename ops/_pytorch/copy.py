@@ -3,13 +3,20 @@
 import torch
 from torch import Tensor
 
-from .._core.rows import item_rows, running_total, spans, trusted
-from .._core.runs import flat_rows, kept_runs, side_offsets, side_runs
+from .._core.checks import any_empty, is_traced
+from .._core.rows import item_rows, running_total, spans, trusted, within
+from .._core.runs import flat_rows, joined_runs, kept_runs, side_offsets, side_runs
 from .._core.sizes import certain
-from .._core.tensors import as_matrix, words
+from .._core.tensors import as_matrix, select_into, words
 from .reduce import slot_sums
 
 __all__ = ["add_selected", "concat", "resize", "running_total", "select", "split"]
+
+
+def _gather(out: Tensor, values: Tensor, starts: Tensor, offsets: Tensor) -> None:
+    """Fill run r of `out`, as trusted `offsets` mark it, from item `starts[r]` of `values` on."""
+    if not any_empty(out, values):
+        select_into(out, values, within(spans(starts, offsets, out.shape[0]), values.shape[0]))
 
 
 def concat(
@@ -25,6 +32,9 @@ def concat(
     sides = side_offsets(left_rows, batch, left), side_offsets(right_rows, batch, right)
     offsets.copy_(sides[0] + sides[1])
     if certain(batch == 0) or certain(whole.numel() == 0):
+        return
+    if is_traced(whole):  # Which side is the larger is not known.
+        _gather(whole, torch.cat([left, right]), *joined_runs(*sides, context))
         return
     parts = [
         (words(part), spans(*runs, part.shape[0]))
@@ -48,11 +58,11 @@ def split(
     right_rows: Tensor | int,
     context: int,
 ) -> None:
-    if not batch:
+    if certain(batch == 0):
         return
     sides = side_offsets(left_rows, batch, left), side_offsets(right_rows, batch, right)
     for part, runs in zip((left, right), side_runs(*sides, context), strict=True):
-        torch.index_select(words(whole), 0, spans(*runs, part.shape[0]), out=words(part))
+        _gather(part, whole, *runs)
 
 
 def resize(
@@ -88,16 +98,11 @@ def resize(
     torch.where(inside[:, None], gathered, words(out.new_full((1,), fill or 0)), out=words(out))
 
 
-def _picked_items(picked: Tensor, count: int, offsets: Tensor, rows: Tensor, total: int) -> Tensor:
-    return spans(offsets[rows], trusted(picked, count), count).clamp_(0, total - 1)
-
-
 def select(out: Tensor, picked: Tensor, values: Tensor, offsets: Tensor, rows: Tensor) -> None:
-    if out.numel() and values.numel():
-        items = _picked_items(picked, out.shape[0], offsets, rows, values.shape[0])
-        torch.index_select(words(values), 0, items, out=words(out))
+    _gather(out, values, offsets[rows], trusted(picked, out.shape[0]))
 
 
 def add_selected(out: Tensor, offsets: Tensor, grad: Tensor, picked: Tensor, rows: Tensor) -> None:
-    items = _picked_items(picked, grad.shape[0], offsets, rows, out.shape[0])
-    as_matrix(out).copy_(slot_sums(as_matrix(grad), items, out.shape[0]))
+    count, total = grad.shape[0], out.shape[0]
+    items = within(spans(offsets[rows], trusted(picked, count), count), total)
+    as_matrix(out).copy_(slot_sums(as_matrix(grad), items, total))

@@ -8,7 +8,7 @@ from torch.nn.functional import embedding_bag
 
 from .._core.keys import comparable, from_comparable
 from .._core.rows import flat_slots, item_rows, sort_ids, tiles, trusted
-from .._core.tensors import accumulator, summable
+from .._core.tensors import accumulator, into, summable
 from .host import on_host
 
 # Each term of a float32 sum taken in order adds to its error, so longer ones go on in float64.
@@ -50,7 +50,7 @@ def bags(values: Tensor, order: Tensor, offsets: Tensor, weights: Tensor | None 
 def slot_sums(values: Tensor, slots: Tensor, size: int) -> Tensor:
     """`[size, width]` sums of `values [items, width]`, in float32 or int64 at least."""
     values = summable(values)
-    if values.is_cpu and values.is_floating_point():
+    if on_host(values) and values.is_floating_point():
         if not values.numel() or int(slots.bincount().max()) <= SHORT_SUM:
             return _index_add(values, slots, size)
         return bags(values, *sort_ids(slots, size))
@@ -67,7 +67,7 @@ def add_to_slots(out: Tensor, slots: Tensor, values: Tensor) -> Tensor:
 
 def _row_sums(values: Tensor, offsets: Tensor) -> Tensor:
     total = values.shape[0]
-    if values.is_cpu and values.is_floating_point():
+    if on_host(values) and values.is_floating_point():
         return bags(summable(values), torch.arange(total), offsets)
     return slot_sums(values, item_rows(offsets, total), offsets.shape[0] - 1)
 
@@ -77,6 +77,10 @@ def _extremes(values: Tensor, slots: Tensor, size: int, reduction: str = "max") 
     slots = slots[:, None].expand_as(values)
     peaks.scatter_reduce_(0, slots, comparable(values), f"a{reduction}", include_self=False)
     return from_comparable(peaks, values.dtype)
+
+
+def by_slot(values: Tensor, slots: Tensor, size: int, reduction: str) -> Tensor:
+    return (_extremes if reduction == "max" else slot_sums)(values, slots, size)
 
 
 def _finite_peaks(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,7 +125,7 @@ def _below_peaks(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     values = summable(values)
     peaks, rows = _finite_peaks(values, offsets)
     gaps = peaks.index_select(0, rows)
-    return torch.sub(values, gaps, out=gaps), rows
+    return into(gaps, torch.sub, values, gaps), rows
 
 
 # In these two, the peak's own term makes a sum at least 1, unless the row is all masked.
@@ -129,14 +133,14 @@ def softmax(out: Tensor, values: Tensor, offsets: Tensor) -> None:
     offsets = trusted(offsets, values.shape[0])
     gaps, rows = _below_peaks(values, offsets)
     terms = gaps.exp_()
-    torch.div(terms, _row_sums(terms, offsets).clamp_(min=1).index_select(0, rows), out=out)
+    into(out, torch.div, terms, _row_sums(terms, offsets).clamp_(min=1).index_select(0, rows))
 
 
 def log_softmax(out: Tensor, values: Tensor, offsets: Tensor) -> None:
     offsets = trusted(offsets, values.shape[0])
     gaps, rows = _below_peaks(values, offsets)
     logs = _row_sums(gaps.exp(), offsets).clamp_(min=1).log_()
-    torch.sub(gaps, logs.index_select(0, rows), out=out)
+    into(out, torch.sub, gaps, logs.index_select(0, rows))
 
 
 def softmax_backward(out: Tensor, grad: Tensor, result: Tensor, offsets: Tensor) -> None:
@@ -148,7 +152,7 @@ def softmax_backward(out: Tensor, grad: Tensor, result: Tensor, offsets: Tensor)
 
 def scatter(out: Tensor, data: Tensor, indices: Tensor, reduction: str) -> None:
     slots = flat_slots(indices, out.shape[0] // indices.shape[0])
-    out.copy_((_extremes if reduction == "max" else slot_sums)(data, slots, out.shape[0]))
+    out.copy_(by_slot(data, slots, out.shape[0], reduction))
 
 
 def scatter_max_backward(
