@@ -1,6 +1,6 @@
 """Reductions and softmax within rows, and their adjoint, which repeats an entry over its row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,6 +33,14 @@ def check_reduction(reduction: str, name: str, values: Tensor, known: Sequence[s
     elif reduction == "sum":
         return torch.int64
     return values.dtype
+
+
+def rewrite_rows(fill: Callable[..., None], out: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
+    """Check the offsets, and have a back end `fill` each row of `out` from that of `values`."""
+    checks.verify_offsets("offsets", offsets, out.shape[0])
+    if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
+        fill(as_matrix(out), as_matrix(values), offsets.contiguous())
+    return out
 
 
 class ReduceRows(NamedTuple):
@@ -196,12 +204,8 @@ class RowSoftmax(NamedTuple):
         return self.values.new_empty(self.values.shape)
 
     def run(self) -> Tensor:
-        out, offsets = self.fake(), self.offsets
-        checks.verify_offsets("offsets", offsets, out.shape[0])
-        backend = REDUCE.choose(self.kernel, out)
-        if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
-            backend.softmax(as_matrix(out), as_matrix(self.values), offsets.contiguous())
-        return out
+        out = self.fake()
+        return rewrite_rows(REDUCE.choose(self.kernel, out).softmax, out, self.values, self.offsets)
 
     def save(self, output: Tensor) -> Saved:
         return dict(result=output)
@@ -251,12 +255,8 @@ class RowLogSoftmax(NamedTuple):
         return RowSoftmax(*self).fake()
 
     def run(self) -> Tensor:
-        out, offsets = self.fake(), self.offsets
-        checks.verify_offsets("offsets", offsets, out.shape[0])
-        backend = SCATTER.choose(self.kernel, out)
-        if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
-            backend.log_softmax(as_matrix(out), as_matrix(self.values), offsets.contiguous())
-        return out
+        out, values = self.fake(), self.values
+        return rewrite_rows(SCATTER.choose(self.kernel, out).log_softmax, out, values, self.offsets)
 
     @staticmethod
     def backward(grad: Tensor, values: Tensor, offsets: Tensor, kernel: str) -> Gradients:

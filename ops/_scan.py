@@ -7,9 +7,8 @@ from torch import Tensor
 from ._core import checks
 from ._core.backend import Backends
 from ._core.define import Gradients, define
-from ._core.tensors import as_matrix
 from ._items import window
-from ._rowmath import NUMBERS, check_reduction
+from ._rowmath import NUMBERS, check_reduction, rewrite_rows
 
 _SCAN = Backends("scan", triton=NUMBERS)
 
@@ -25,12 +24,8 @@ class RowCumsum(NamedTuple):
         return self.values.new_empty(self.values.shape, dtype=dtype)
 
     def run(self) -> Tensor:
-        out, offsets = self.fake(), self.offsets
-        checks.verify_offsets("offsets", offsets, out.shape[0])
-        backend = _SCAN.choose(self.kernel, out)
-        if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
-            backend.cumsum(as_matrix(out), as_matrix(self.values), offsets.contiguous())
-        return out
+        out = self.fake()
+        return rewrite_rows(_SCAN.choose(self.kernel, out).cumsum, out, self.values, self.offsets)
 
     @staticmethod
     def backward(grad: Tensor, offsets: Tensor, kernel: str) -> Gradients:

@@ -14,9 +14,9 @@ from ._core import checks
 from ._core.backend import Backends, Kernel, kernel_name
 from ._core.define import Gradients, Saved, define
 from ._core.rows import within
+from ._core.sums import add_to_slots
 from ._core.tensors import accumulator
 from ._logits import Logits, check_catalogue, check_positives, logit_settings, through_unit, unit
-from ._pytorch.reduce import add_to_slots
 
 _PRODUCTS = Backends("softmax_loss")
 _GAIN = 2.0**14  # Lifts small probabilities into float16's range, for the backward's products.

@@ -95,14 +95,11 @@ class RowCopies(RowItems):
         return self._resized(n, total, "left", kernel)
 
     def _resized(self, n: Integers | int, total: int | None, side: str, kernel: Kernel) -> Self:
-        target = clipped(self.offsets, "n", n, 0, kernel)
         if total is None and has_spare_rows(self):
             places: Any = self.positions(from_end=side == "left")
-            return keep(self, places < target.diff(), n if isinstance(n, int) else None)
-        name = kernel_name(kernel)
-        return self._rewrap(
-            _resize.resize(self.values, self.offsets, target, total, side, name), target
-        )
+            kept = clipped(self.offsets, "n", n, 0, kernel).diff()
+            return keep(self, places < kept, n if isinstance(n, int) else None)
+        return self._end(n, side, total, kernel)
 
     def _split(
         self, left: Tensor, right: Tensor, context: int | None, total: int | None, kernel: Kernel

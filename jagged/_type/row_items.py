@@ -110,8 +110,8 @@ class RowItems(Pair):
         values = _items.window(self.values, self.offsets, target, total, name, starts=starts)
         return self._rewrap(values, target)
 
-    def _end(self, count: int, side: str, total: int | None, kernel: Kernel) -> Self:
-        target, name = clipped(self.offsets, "count", count, 0, kernel), kernel_name(kernel)
+    def _end(self, n: Integers | int, side: str, total: int | None, kernel: Kernel) -> Self:
+        target, name = clipped(self.offsets, "n", n, 0, kernel), kernel_name(kernel)
         values = _resize.resize(self.values, self.offsets, target, total, side, name)
         return self._rewrap(values, target)
 

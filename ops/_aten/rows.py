@@ -15,10 +15,6 @@ from .mode import aten_form
 _BMM_TILE = 32
 
 
-def _per_item(entries: Tensor, like: Tensor) -> Tensor:
-    return entries[(..., *[None] * (like.ndim - entries.ndim))]
-
-
 @aten_form.register
 def _bmm(call: Bmm) -> Tensor:
     """Cuts rows into tiles, and multiplies each by a copy of its row's matrix."""
@@ -55,5 +51,5 @@ def _dispatch(call: Dispatch) -> tuple[Tensor, None]:
 def _combine(call: Combine) -> Tensor:
     terms = call.x[call.places].to(accumulator(call.x.dtype))
     if call.weights is not None:
-        terms = terms * _per_item(call.weights.reshape(call.places.shape), terms)
+        terms = terms * call.weights.reshape(*call.places.shape, *[1] * (terms.ndim - 2))
     return terms.sum(1).to(call.x.dtype)

@@ -41,6 +41,11 @@ def is_traced(tensor: Tensor) -> bool:
     return type(tensor) not in REAL_TYPES and is_fake(tensor)
 
 
+def on_host(tensor: Tensor) -> bool:
+    """Whether reading `tensor` costs no sync, so that work can be cut to fit its contents."""
+    return tensor.is_cpu and not is_traced(tensor)
+
+
 def any_empty(*tensors: Tensor) -> bool:
     """Whether one of `tensors` has no elements. A trace goes on as if all had some."""
     for tensor in tensors:

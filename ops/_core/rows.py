@@ -70,6 +70,13 @@ def tiles(offsets: Tensor, total: int, height: int) -> tuple[Tensor, Tensor]:
     return rows, torch.cat([torch.minimum(starts, offsets[rows + 1]), offsets[-1:]])
 
 
+def doublings(offsets: Tensor, total: int) -> int:
+    """How many times a count of 1 must double to pass the length of any row."""
+    if is_traced(offsets):
+        return 31
+    return (int(offsets.diff().max()) if offsets.is_cpu else total).bit_length()
+
+
 def flat_slots(indices: Tensor, table_size: int) -> Tensor:
     """`indices [G, L]`, held within their tables, as `[G * L]` indices of those laid end to end."""
     groups = torch.arange(indices.shape[0], device=indices.device)[:, None]

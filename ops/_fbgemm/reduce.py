@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core.rows import item_rows, trusted
-from .._pytorch.reduce import SHORT_SUM, in_short_runs, store_sums
+from .._core.sums import SHORT_SUM, in_short_runs
+from .._pytorch.reduce import store_sums
 
 
 def _row_sums(values: Tensor, offsets: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .._attention import Softmax, Spec, query_spans, time_buckets, visible
 from .._core.rows import locate, running_total, trusted
+from .._core.sums import widest
 from .._core.tensors import accumulator
-from .reduce import widest
 
 _CPU_SCORES = 2**19  # Scores in a block: on a CPU, few enough to stay in the cache.
 _GPU_SCORES = 2**24

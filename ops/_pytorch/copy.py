@@ -7,8 +7,8 @@ from .._core.checks import any_empty, is_traced
 from .._core.rows import item_rows, running_total, spans, trusted, within
 from .._core.runs import flat_rows, joined_runs, kept_runs, side_offsets, side_runs
 from .._core.sizes import certain
+from .._core.sums import slot_sums
 from .._core.tensors import as_matrix, select_into, words
-from .reduce import slot_sums
 
 __all__ = ["add_selected", "concat", "resize", "running_total", "select", "split"]
 

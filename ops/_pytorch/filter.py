@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._core.checks import on_host
 from .._core.rows import running_total, within
 from .._core.tensors import select_into, words
-from .host import on_host
 
 
 def keep(out: Tensor, target: Tensor, values: Tensor, offsets: Tensor, mask: Tensor) -> None:

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._core.checks import is_traced
+from .._core.checks import is_traced, on_host
 from .._core.rows import item_rows, locate, trusted, within
 from .._core.runs import side_offsets
 from .._core.tensors import select_into, words
-from .host import on_host
 
 
 def ramps(out: Tensor, firsts: Tensor, step: int, offsets: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._core.rows import tiles, trusted
+from .._core.sums import slot_sums
 from .._core.tensors import accumulator
 from .copy import resize
-from .reduce import slot_sums
 
 # On a CPU, rows with this many multiply-adds each repay a call of their own, which copies nothing.
 _WORK_FOR_OWN_CALL = 2**17

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._core.checks import on_host
 from .._core.keys import comparable, sort_keys
-from .._core.rows import after_zero, item_rows, spans, trusted, within
+from .._core.rows import after_zero, doublings, item_rows, spans, trusted, within
 from .._core.runs import side_offsets
-from .host import doublings, on_host
 
 
 def _flat_order(keys: Tensor, rows: Tensor) -> Tensor:

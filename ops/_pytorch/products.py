@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .._core.checks import on_host
 from .._core.rows import item_rows, trusted
 from .._core.tensors import accumulator
-from .host import on_host
 
 _CACHED = 2**18  # Elements that a CPU's cache holds, with room for a temporary
 

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from .._core.rows import sort_ids
+from .._core.sums import bags
 from .._logits import through_unit, unit
 from .._sampled_softmax import SampledSoftmax
-from .reduce import bags
 
 _CPU_ELEMENTS = 2**19  # Gathered at once: on a CPU, few enough to stay in the cache.
 _GPU_ELEMENTS = 2**24

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._core.rows import item_rows, locate, trusted
+from .._core.checks import on_host
+from .._core.rows import doublings, item_rows, locate, trusted
+from .._core.sums import widest
 from .._core.tensors import inexact, summable
-from .host import doublings, on_host
-from .reduce import widest
 
 _HUGE = 2.0**1000
 
