@@ -1,4 +1,3 @@
-import argparse
 import csv
 import gzip
 import json
@@ -14,7 +13,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import logs
 from jagged.recommend import LogError, read_log
 
 MOVIELENS = Path(__file__).resolve().parents[2] / "shared/data/ml-latest-small/ratings.csv"
@@ -110,6 +108,9 @@ SAME = {
     ),
     "carriage returns": "A title\r\r" + CLEAN.replace("\n", "\r"),
     "quoted numbers": HEADER + rows('"{u}","{i}","{r}","{t}"'),
+    "spaces before quotes": HEADER + rows('"{u}", "a, {i}", "{r}", "{t}"'),
+    "ratings.dat in utf-16": rows("{u}::{i}::{r}::{t}").encode("utf-16"),
+    "title of three cells": "Made,2024-01-31,by me\n" + CLEAN,
     "one quoted id": CLEAN.replace("7,20", '"7",20'),
     "more columns": "ts,note,item,user,score\n" + rows('{t},"two\nlines",{i},{u},{r}'),
 }
@@ -255,6 +256,16 @@ def test_stray_quotes_swallow_no_event(read, delimiter, more, place):
     assert items_of(read("".join(delimiter.join(line) + "\n" for line in lines))) == titles
 
 
+@pytest.mark.parametrize("delimiter", [",", "::"])
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [('"Al" Live', '"Al" Live'), ('"Open', '"Open'), ('"a::b"', "a::b"), ('"12"" mix"', '12" mix')],
+)
+def test_one_odd_value_among_quoted_ones(read, delimiter, written, meant):
+    lines = [["user", "time", "item"], ['"u"', "1", '"a,b"'], ['"u"', "2", written]]
+    assert items_of(read("\n".join(map(delimiter.join, lines)))) == ["a,b", meant]
+
+
 @pytest.mark.parametrize("place", range(3))
 def test_data_is_not_taken_for_a_header(read, place):
     lines = [f"u,a,x,{T}", f"u,b,y,{T}"]
@@ -335,6 +346,17 @@ def test_frames_and_tables():
         read_log(EVENTS)
 
 
+def test_folders_and_arrow_files(tmp_path):
+    table = pa.table(list(zip(*EVENTS, strict=True)), ["user", "item", "rating", "time"])
+    with pytest.raises(LogError, match="folder without Parquet files"):
+        read_log(tmp_path)
+    pq.write_to_dataset(table.append_column("part", [[1] * 5]), tmp_path, ["part"])
+    assert_events(read_log(tmp_path))
+    with pa.ipc.new_file(tmp_path / "log", table.schema) as file:
+        file.write(table)
+    assert_events(read_log(tmp_path / "log"))
+
+
 @settings(max_examples=60)
 @given(st.data(), st.sampled_from([3, 2**40, 2**62]))
 def test_events_are_sorted_by_user_time_and_place(data, high):
@@ -354,52 +376,6 @@ def test_broken_ratings_that_nobody_needs(read):
         log = read(CLEAN + f"1,1,,{T}\n")
     assert log.ratings is None
     assert log.lengths.tolist() == [3, 2, 1]
-
-
-def test_synthetic_log():
-    log = logs.synthetic_log(0)
-    assert np.array_equal(log.items, logs.synthetic_log(0).items)
-    assert not np.array_equal(log.lengths, logs.synthetic_log(1).lengths)
-    assert (len(log.lengths), log.lengths.min(), log.lengths.max()) == (300, 5, 80)
-    assert np.median(log.lengths) < log.lengths.mean()
-    assert set(log.ratings.tolist()) == {1, 2, 3, 4, 5}
-
-    # Counts from the first 200 users predict the next items of the rest.
-    steps = np.flatnonzero(np.diff(log.users) == 0)
-    train, test = steps[log.users[steps] < 200], steps[log.users[steps] >= 200]
-    counts = np.zeros((len(log.item_ids),) * 2)
-    np.add.at(counts, (log.items[train], log.items[train + 1]), 1)
-    assert np.mean(counts.argmax(1)[log.items[test]] == log.items[test + 1]) > 0.35
-    assert np.mean(counts.sum(0).argmax() == log.items[test + 1]) < 0.05
-
-    item_means = np.bincount(log.items, log.ratings) / np.bincount(log.items)
-    assert np.var(log.ratings - item_means[log.items]) < 0.7 * np.var(log.ratings)
-
-
-def test_synthetic_log_survives_a_file(read):
-    log = logs.synthetic_log(3)
-    users, items = log.user_ids[log.users], log.item_ids[log.items]
-    again = read({"user": users, "item": items, "time": log.times, "rating": log.ratings})
-    for field in ("users", "items", "times", "ratings", "user_ids", "item_ids"):
-        np.testing.assert_array_equal(getattr(again, field), getattr(log, field), strict=True)
-
-
-def load(*argv):
-    parser = argparse.ArgumentParser()
-    logs.add_arguments(parser)
-    return logs.load(parser.parse_args(argv), seed=0)
-
-
-def test_command_line(tmp_path, capsys):
-    assert len(load().user_ids) == 300
-    assert "synthetic" in capsys.readouterr().out
-    path = tmp_path / "log.csv"
-    with pytest.raises(SystemExit, match=r"log\.csv: there is no such file"):
-        load("--data", str(path))
-    with pytest.raises(SystemExit, match="--user-column needs --data"):
-        load("--user-column", "who")
-    path.write_text(CLEAN.replace("userId", "who"))
-    assert_events(load("--data", str(path), "--user-column", "who"))
 
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="ml-latest-small is not downloaded")

@@ -1,15 +1,12 @@
 """Decide which columns of an event log hold the user, the item, the time and the rating."""
 
-import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-import pyarrow as pa
-
-# Role -> the names or positions that the caller gave; none to look for a usual name.
-Choices = Mapping[str, Sequence[str | int]]
+# Role -> its columns' names or positions. None looks for a usual name; so does an empty list,
+# for a role that is left out unless it is evident.
+Choices = Mapping[str, Sequence[str | int | None]]
 
 USUAL_NAMES = {
     "user": "user(id|idx)?|uid|customer(id)?|(visitor|reviewer)id",
@@ -24,35 +21,10 @@ _OTHER_NAMES = {
     "time": "event(date|timestamp|ts)|(review|order|invoice)(date|time)|tdat|day",
     "rating": "starrating",
 }
-MISSING = r"^(|NA|N/A|n/a|#N/A|<NA>|NaN|nan|NaT|NULL|null|None|\\N)$"
 
 
 class LogError(ValueError):
     """An event log is ambiguous or broken. The message says where and why."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """The raw values of one column, and what is needed to point at one of them."""
-
-    role: str
-    name: str
-    values: pa.ChunkedArray
-    # Row index -> "line 12". A function, since only a failing read should pay to count lines.
-    locate: Callable[[int], str]
-    typed: bool = False  # The source has types, so that a "7" in it was meant as a string.
-
-    def error(self, row: int, cause: str) -> LogError:
-        return LogError(f"column {self.name!r}, {self.locate(row)}: {cause}")
-
-    def reject(self, bad: pa.ChunkedArray | np.ndarray, cause: str, *, warn: bool = False) -> None:
-        """Raise, or warn, for the first row where `bad` holds, if there is one."""
-        if (mask := np.asarray(bad)).any():
-            row = int(mask.argmax())
-            error = self.error(row, f"{self.values[row].as_py()!r} {cause}")
-            if not warn:
-                raise error
-            warnings.warn(str(error), stacklevel=2)
 
 
 def _fold(name: str) -> str:
@@ -60,45 +32,28 @@ def _fold(name: str) -> str:
     return re.sub(r":(token|float)$|[\W_]", "", name.casefold())
 
 
-def _matches(names: Sequence[str], role: str, choice: str | int | None) -> list[int]:
-    if choice is None:
-        patterns = [USUAL_NAMES[role], _OTHER_NAMES[role]]
-    elif choice in names:
+def positions(names: Sequence[str], role: str, choice: str | int | None) -> list[int]:
+    if choice in names:
         return [i for i, name in enumerate(names) if name == choice]
-    elif str(choice).isdecimal():
-        return [int(choice)] if int(choice) < len(names) else []
-    else:
-        patterns = [_fold(choice)] if isinstance(choice, str) else []
+    if re.fullmatch(r"-?\d+", str(choice)):
+        return [i for i in range(len(names)) if i == int(str(choice))]
+    patterns = [USUAL_NAMES[role], _OTHER_NAMES[role]] if choice is None else [_fold(str(choice))]
     found = ([i for i, name in enumerate(names) if re.fullmatch(p, _fold(name))] for p in patterns)
     return next(filter(None, found), [])
 
 
-def count_known_names(cells: Sequence[str], choices: Choices) -> int:
-    """Count the roles that a row would name if it were the header."""
-    return sum(
-        any(_matches(cells, role, name) for name in [None, *chosen] if not str(name).isdecimal())
-        for role, chosen in choices.items()
-    )
-
-
-def find_columns(names: Sequence[str], choices: Choices, need_ratings: bool) -> dict[int, str]:
-    """Map positions to roles. The rating is left out if it is optional and not evident."""
+def find_columns(names: Sequence[str], choices: Choices) -> dict[int, str]:
+    """Map positions to roles."""
     roles: dict[int, str] = {}
-    listing = ", ".join(map(repr, names))
     for role, chosen in choices.items():
-        wanted: Sequence[str | int | None] = chosen
-        for choice in wanted or [None]:
-            found, flag = _matches(names, role, choice), f"--{role}-column"
-            optional = role == "rating" and choice is None and not need_ratings
-            if optional and (len(found) != 1 or found[0] in roles):
+        for choice in chosen or [None]:
+            found, flag = positions(names, role, choice), f"--{role}-column"
+            if not chosen and (len(found) != 1 or found[0] in roles):
                 continue
-            if not found and choice is None:
-                raise LogError(f"found no {role} column among {listing}; name it with {flag}")
             if not found:
-                raise LogError(
-                    f"there is no column {choice!r} ({flag}); "
-                    f"the columns are {listing}, and positions count from 0"
-                )
+                wanted = f"{role} column" if choice is None else f"column {choice!r}"
+                hint = f"give {flag} a name, or a position from 0"
+                raise LogError(f"found no {wanted} among {', '.join(map(repr, names))}; {hint}")
             if len(found) > 1:
                 rivals = " or ".join(f"{names[i]!r} (position {i})" for i in found)
                 both = ", or give it twice for a date and a time of day" * (role == "time")
@@ -106,13 +61,9 @@ def find_columns(names: Sequence[str], choices: Choices, need_ratings: bool) -> 
             if other := roles.get(found[0]):
                 raise LogError(f"column {names[found[0]]!r} cannot be both the {other} and {role}")
             roles[found[0]] = role
-    if not choices["time"]:
-        date = next(names[i] for i, role in roles.items() if role == "time")
-        finer = [n for n in names if re.search(r"(?i:time|hour|_ts$|_at$)|[a-z]At$", n)]
-        if re.search("dat$|date$|day$", _fold(date)) and finer:
-            warnings.warn(
-                f"events are in the order of {date!r}; if {finer[0]!r} tells their order within "
-                "a day, give --time-column for each of the two",
-                stacklevel=2,
-            )
+    time = next(names[i] for i, role in roles.items() if role == "time")
+    finer = [n for n in names if re.search(r"(?i:time|hour|_ts$|_at$)|[a-z]At$", n)]
+    if None in choices["time"] and re.search("dat$|date$|day$", _fold(time)) and finer:
+        doubt = f"if {finer[0]!r} tells their order within a day, give --time-column for both"
+        warnings.warn(f"events are in the order of {time!r}; {doubt}", stacklevel=2)
     return roles

@@ -4,26 +4,26 @@ import codecs
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.dataset as pads
 import torch
 
 from jagged import JaggedTensor
 
-from ._columns import Choices, Column, LogError, find_columns
-from ._text import Text, read_text
+from ._columns import Choices, LogError, find_columns
+from ._text import read_text
 from ._times import TIME_UNITS, parse_times
-from ._values import in_threads, is_text, parse_ids, parse_ratings
+from ._values import Column, in_threads, parse_ids, parse_ratings
 
 _CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22M": "lz4"}
-_TABLES = {b"PAR1": "parquet", b"ARROW1": "ipc"}
+_FORMATS = {b"PAR1": "parquet", b"ARROW1": "ipc", b"PK\x03\x04": "archive", b"\xfd7zXZ": "archive"}
+_FORMATS |= dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16")
 _BLOCK = 1 << 15
 
 
@@ -92,119 +92,98 @@ def read_log(
     """
     if time_unit not in (None, *TIME_UNITS):
         raise ValueError(f"time_unit must be one of {', '.join(TIME_UNITS)}, got {time_unit!r}")
-    chosen: dict[str, Any] = {"user": user, "item": item, "time": time, "rating": rating}
-    choices: Choices = {
-        role: [] if c is None else [c] if np.isscalar(c) else c for role, c in chosen.items()
-    }
+    given: dict[str, Any] = {"user": user, "item": item, "time": time, "rating": rating}
+    choices = {role: list(c) if np.ndim(c) else [c] for role, c in given.items()}
+    need_ratings = need_ratings or rating is not None
+    choices["rating"] = choices["rating"] if need_ratings else []
     is_file = isinstance(path, str | os.PathLike)
     try:
         if is_file:
-            layout = delimiter, header_line
-            columns = _read_file(Path(path).expanduser(), choices, need_ratings, encoding, layout)
+            columns = _read_file(Path(path).expanduser(), choices, encoding, delimiter, header_line)
         else:
-            columns = _read_frame(path, choices, need_ratings)
-        if not len(columns[0].values):
-            raise LogError("it holds no events")
-        strict = need_ratings or rating is not None
-        return _build(columns, strict, literal_ids, time_unit, time_format)
+            columns = _read_frame(path, choices)
+        return _build(columns, need_ratings, literal_ids, time_unit, time_format)
     except (LogError, OSError, UnicodeError, pa.ArrowException) as error:
         cause = error if isinstance(error, LogError) else f"cannot be read: {error}"
         raise LogError(f"{path if is_file else 'the log'}: {cause}") from None
 
 
-def _read_file(
-    path: Path, choices: Choices, need_ratings: bool, encoding: str | None, layout: tuple
-) -> list[Column]:
+def _read_file(path: Path, choices: Choices, encoding: str | None, *layout: Any) -> list[Column]:
     if not path.exists():
         raise LogError("there is no such file")
-    if path.is_dir() and not any(path.rglob("*.parquet")):
-        raise LogError("this is a folder without Parquet files; name a file in it")
-    start = b"PAR1"
-    if not path.is_dir():
-        source = str(path) if path.is_file() else pa.py_buffer(path.read_bytes())  # A pipe
-        start = pa.input_stream(source, None).read(8)
-        codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
-        start = pa.input_stream(source, codec).read(8)
-    if kind := next((name for magic, name in _TABLES.items() if start.startswith(magic)), None):
-        dataset = pads.dataset(path, format=kind, partitioning="hive")
-        names = dataset.schema.names
-        return _pick(names, lambda i: dataset.to_table([names[i]])[0], choices, need_ratings)
-    if start.startswith((b"PK\x03\x04", b"\xfd7zXZ")):
+    if path.is_dir():
+        if not any(path.rglob("*.parquet")):
+            raise LogError("this is a folder without Parquet files; name a file in it")
+        return _read_frame(pads.dataset(path, partitioning="hive"), choices)
+    source = str(path) if path.is_file() else pa.py_buffer(path.read_bytes())  # A pipe
+    stream = partial(pa.input_stream, source, _kind(pa.input_stream(source, None), _CODECS))
+    if (kind := _kind(stream(), _FORMATS)) in ("parquet", "ipc"):
+        return _read_frame(pads.dataset(path, format=kind, partitioning="hive"), choices)
+    if kind == "archive":
         raise LogError("this is a zip archive, an xz file or a workbook; unpack it or save as CSV")
-    if encoding is None and start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    stream = partial(pa.input_stream, source, codec)
+
+    def text(encoding: str) -> pa.NativeFile:
+        return pa.transcoding_input_stream(stream(), encoding, "utf8")
+
     try:
-        return read_text(Text(stream, encoding or "utf8"), choices, need_ratings, *layout)
+        return read_text(partial(text, encoding or kind or "utf8"), choices, *layout)
     except UnicodeDecodeError:
-        if encoding is not None:
+        if encoding or kind:
             raise
-    # Latin-1 keeps distinct ids distinct whichever code page the file is really in.
-    columns = read_text(Text(stream, "latin-1"), choices, need_ratings, *layout)
     warnings.warn("not UTF-8, so read as Latin-1; for another, give --encoding", stacklevel=3)
-    return columns
+    # Latin-1 keeps distinct ids distinct whichever code page the file is really in.
+    return read_text(partial(text, "latin-1"), choices, *layout)
 
 
-def _read_frame(frame: Any, choices: Choices, need_ratings: bool) -> list[Column]:
-    if hasattr(frame, "iloc") and frame.ndim == 2:  # Arrow may fail on a column that is unused.
-        names = [str(name) for name in frame.columns]
-        return _pick(names, lambda i: pa.table({"": frame.iloc[:, i]})[0], choices, need_ratings)
-    if not hasattr(frame, "schema") or not hasattr(frame, "__len__"):
+def _kind(stream: pa.NativeFile, kinds: dict[bytes, str]) -> str | None:
+    start = stream.read(8)
+    return next((kind for magic, kind in kinds.items() if start.startswith(magic)), None)
+
+
+def _read_frame(frame: Any, choices: Choices) -> list[Column]:
+    # One column at a time, since one that is unused may be large, or of no type that Arrow has.
+    if isinstance(frame, pads.Dataset):
+        names, get = frame.schema.names, lambda i: frame.to_table([names[i]])[0]
+    elif hasattr(frame, "iloc") and frame.ndim == 2:
+        names, get = list(map(str, frame.columns)), lambda i: pa.table({"": frame.iloc[:, i]})[0]
+    elif hasattr(frame, "schema") and hasattr(frame, "__len__"):
+        table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
+        names, get = table.column_names, table.column
+    else:
         kinds = "a path, a pandas or polars frame or an Arrow table"
         raise TypeError(f"a log must be {kinds}, got {type(frame).__name__}")
-    table = frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)
-    return _pick(table.column_names, table.column, choices, need_ratings)
-
-
-def _pick(
-    names: list[str], get: Callable[[int], pa.ChunkedArray], choices: Choices, need_ratings: bool
-) -> list[Column]:
-    columns = []
-    for position, role in find_columns(names, choices, need_ratings).items():
-        values = get(position)
-        if pa.types.is_dictionary(values.type):
-            values = values.cast(pa.dictionary(pa.int32(), _plain(values.type)))
-        values = values.cast(_plain(values.type))
-        if is_text(values):
-            values = pc.utf8_trim_whitespace(values)
-        columns.append(Column(role, names[position], values, lambda row: f"row {row + 1}", True))
-    return columns
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.string() if str(kind) in ("large_string", "string_view") else kind
+    roles = find_columns(names, choices)
+    return [Column(roles[i], names[i], get(i), lambda row: f"row {row + 1}", True) for i in roles]
 
 
 def _build(
     columns: list[Column], need_ratings: bool, literal_ids: bool, unit: str | None, form: str | None
 ) -> Log:
+    if not len(columns[0].values):
+        raise LogError("it holds no events")
     taken = [f"{column.role} {column.name!r}" for column in columns if column.role != "rating"]
-
-    def pop(role: str) -> list[Column]:
-        """Each column's text is freed as soon as it is parsed."""
-        pa.default_memory_pool().release_unused()
-        found = [column for column in columns if column.role == role]
-        columns[:] = [column for column in columns if column.role != role]
-        return found
-
-    ratings = None
+    # Popping frees each column's text as soon as it is parsed.
     try:
-        ratings = next(map(parse_ratings, pop("rating")), None)
+        ratings = parse_ratings(columns.pop()) if columns[-1].role == "rating" else None
     except LogError as error:
         if need_ratings:
             raise
+        ratings = None
         warnings.warn(f"{error}; going on without ratings", stacklevel=3)
-    users, items = in_threads(parse_ids, pop("user") + pop("item"), [literal_ids] * 2)
-    seconds, finer, form = parse_times(pop("time"), unit, form)
+    parsed = in_threads(parse_ids, [columns.pop(0), columns.pop(0)], [literal_ids] * 2)
+    (users, user_ids), (items, item_ids) = parsed
+    pa.default_memory_pool().release_unused()
+    seconds, finer, form = parse_times([columns.pop(0) for _ in taken[2:]], unit, form)
     pa.default_memory_pool().release_unused()
     span = np.array([seconds.min(), seconds.max()], "datetime64[s]").astype("datetime64[D]")
     description = f"{', '.join(taken)} in {form}" + f", {span[0]} to {span[1]}" * (unit != "order")
-    keys = [users.codes, seconds, *(key for key in finer if key.any())]
-    _sort_in_place(keys, [items.codes] if ratings is None else [items.codes, ratings])
-    integers = ("user",) * users.integers + ("item",) * items.integers
-    codes = users.codes.astype(np.int64), items.codes.astype(np.int64)
-    return Log(*codes, seconds, ratings, users.names, items.names, integers, description)
+    keys = [users, seconds, *(key for key in finer if key.any())]
+    _sort_in_place(keys, [items] if ratings is None else [items, ratings])
+    ids = {"user": user_ids, "item": item_ids}
+    integers = tuple(role for role in ids if ids[role].type == pa.int64())
+    user_ids, item_ids = (x.cast(pa.string()).to_numpy(zero_copy_only=False) for x in ids.values())
+    users, items = users.astype(np.int64), items.astype(np.int64)
+    return Log(users, items, seconds, ratings, user_ids, item_ids, integers, description)
 
 
 def _sort_in_place(keys: list[np.ndarray], others: list[np.ndarray]) -> None:

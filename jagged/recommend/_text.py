@@ -5,67 +5,52 @@ find the line that an error should name.
 """
 
 import contextlib
-import csv
-import dataclasses
 import io
 import json
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import chain, islice, takewhile, tee
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, compress, islice, takewhile, tee, zip_longest
+from statistics import mode
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pacsv
 import pyarrow.json as pajson
 
-from ._columns import MISSING, Choices, Column, LogError, count_known_names, find_columns
+from ._columns import Choices, LogError, find_columns, positions
+from ._values import MISSING, Column, tidy
 
 # In order of preference when several fit: values hold commas more often than they hold tabs.
 _DELIMITERS = ("\t", "::", ";", ",", "|")
-_STAND_IN = "\x1e"  # For a delimiter such as "::", since CSV parsers split on one character
-_MOVIELENS = {"user": [0], "item": [1], "rating": [2], "time": [3]}
-_STARS = re.compile(r"[0-5]([.,]\d+)?([eE]\+?0+)?")
-_NUMBER_OR_TIME = re.compile(r"^[-+]?\d|\d:\d\d| \d{4}$")
-_SAMPLE_LINES = 200
+_STAND_IN = "\x1e"  # For a delimiter such as "::", since Arrow splits on one byte
+_MOVIELENS = {"user": 0, "item": 1, "rating": 2, "time": 3}
+_QUOTED = r' *"([^"]*(?:""[^"]*)*)"[ \n]*'
+_STARS = r"[0-5]([.,]\d+)?([eE]\+?0+)?"
 
-Records = Iterator[tuple[int, list[str]]]  # Each event's line number and cells
-
-
-@dataclasses.dataclass(frozen=True)
-class Text:
-    open: Callable[[], pa.NativeFile]
-    encoding: str
-
-    def lines(self, skip: int = 0) -> Iterator[str]:
-        with io.TextIOWrapper(self.open(), self.encoding) as file:
-            # Files joined with `cat` have a byte-order mark at each seam.
-            yield from (line.lstrip("\ufeff") for line in islice(file, skip, None))
+Text = Callable[[], pa.NativeFile]  # Opens the log, as UTF-8
 
 
 def read_text(
-    text: Text, choices: Choices, need_ratings: bool, delimiter: str | None, header: int | None
+    text: Text, choices: Choices, delimiter: str | None, header: int | None
 ) -> list[Column]:
-    numbered = ((n, line) for n, line in enumerate(text.lines(), 1) if line.strip(" \t\n,;"))
-    sample = {n: line.rstrip("\n") for n, line in islice(numbered, _SAMPLE_LINES)}
-    first = next(iter(sample.values()), None)
-    if first is None:
+    sample = dict(islice(((n, line) for n, line in _lines(text) if line.strip(" \t\n,;")), 200))
+    if not (start := "".join(sample.values())):
         raise LogError("the file is empty")
-    if "\0" in "".join(sample.values()):
+    if "\0" in start:
         raise LogError("this is neither Parquet nor text; save it as UTF-8 CSV")
-    if re.match(r'\s*(\[\s*(\{|$)|\{\s*$|\{\s*"[^"]*":\s*\{\s*"0")', first):
+    if re.match(r'\s*(\[\s*\{|\{ *\n|\{\s*"[^"]*":\s*\{\s*"0")', start):
         raise LogError("this is one JSON value; write JSON Lines, with an object for each event")
     reader: _JsonLines | _Delimited
-    if re.match(r'\s*\{\s*"', first):
-        reader = _JsonLines(text)
+    if re.match(r'\s*\{\s*"', start):
+        reader = _JsonLines(text, len(sample))
     else:
+        delimiter = delimiter or _find_delimiter(list(sample.values()), choices)
         reader = _Delimited(text, sample, choices, delimiter, header)
-        choices = choices if reader.has_header else reader.choose_by_position(choices, need_ratings)
-    roles = find_columns(reader.names, choices, need_ratings)
-    table = reader.parse(roles)
-    if table is None:
+        choices = reader.choices
+    roles = find_columns(reader.names, choices)
+    if (table := reader.parse(list(roles))) is None:
         records, batches = reader.records(), []
         while rows := [cells for _, cells in islice(records, 1 << 16)]:
             batches.append(pa.table({str(i): [row[i] for row in rows] for i in roles}))
@@ -74,54 +59,70 @@ def read_text(
     def locate(row: int) -> str:
         return f"line {next(islice(reader.records(), row, None))[0]}"
 
-    parts = zip(roles.items(), table.columns, strict=True)
-    return [Column(role, reader.names[i], values, locate) for (i, role), values in parts]
+    return [Column(roles[i], reader.names[i], table[n], locate) for n, i in enumerate(roles)]
+
+
+def _lines(text: Text, skip: int = 0) -> Iterator[tuple[int, str]]:
+    with io.TextIOWrapper(text(), "utf8") as file:
+        # Files joined with `cat` have a byte-order mark at each seam.
+        yield from islice(enumerate((line.lstrip("\ufeff") for line in file), 1), skip, None)
 
 
 class _JsonLines:
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Text, lines: int) -> None:
         self.text = text
-        self.sample = [event for _, event in islice(self._objects(), _SAMPLE_LINES)]
+        self.sample = [event for _, event in islice(self._objects(), lines)]
         self.names = list(dict.fromkeys(chain.from_iterable(self.sample)))
 
     def _objects(self) -> Iterator[tuple[int, dict]]:
-        for number, line in enumerate(self.text.lines(), 1):
+        for number, line in _lines(self.text):
             try:
                 if line.strip():
                     yield number, {**json.loads(line)}
             except (json.JSONDecodeError, TypeError) as error:
                 raise LogError(f"line {number}: this is no JSON object ({error})") from None
 
-    def parse(self, roles: dict[int, str]) -> pa.Table | None:
+    def parse(self, places: list[int]) -> pa.Table | None:
         """None unless each field keeps the type that it has in the first lines."""
-        names = [self.names[i] for i in roles]
+        start = {self.names[i]: [event.get(self.names[i]) for event in self.sample] for i in places}
         with contextlib.suppress(pa.ArrowException, OverflowError):
-            schema = pa.table({n: [event.get(n) for event in self.sample] for n in names}).schema
-            options = pajson.ParseOptions(schema, unexpected_field_behavior="ignore")
-            table = pajson.read_json(self.text.open(), parse_options=options)
+            types = pajson.ParseOptions(pa.table(start).schema, unexpected_field_behavior="ignore")
+            table = pajson.read_json(self.text(), parse_options=types)
             table.validate(full=True)
             return table
         return None
 
-    def records(self) -> Records:
+    def records(self) -> Iterator[tuple[int, list[str]]]:
         for number, event in self._objects():
             yield number, ["" if event.get(n) is None else str(event[n]) for n in self.names]
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    # The cut keeps a huge cell under the csv module's field limit.
-    line = line[:100_000].replace(delimiter, _STAND_IN)
-    cells = next(csv.reader([line], delimiter=_STAND_IN), [])
-    if line.count('"') % 2:
-        cells = line.split(_STAND_IN)
-    return [cell.strip() for cell in cells]
+def _split(row: str, delimiter: str) -> list[str]:
+    """Quotes count only around a whole value. Any other is a character like the rest."""
+    if '"' not in row:
+        return [cell.strip() for cell in row.split(delimiter)]
+    cells = re.findall(f"(?s)(?:{_QUOTED}|(.*?)){re.escape(delimiter)}", row + delimiter)
+    return [(quoted.replace('""', '"') or plain).strip() for quoted, plain in cells]
+
+
+def _count_values(cells: Iterable[str]) -> int:
+    """How many look like numbers or times."""
+    return sum(bool(re.search(r"^[-+]?\d|\d:\d\d| \d{4}$", cell)) for cell in cells)
+
+
+def _count_names(row: list[str], choices: Choices) -> int:
+    """The roles that a row would name if it were the header."""
+    return sum(
+        any(positions(row, role, name) for name in [None, *chosen] if not str(name).isdecimal())
+        for role, chosen in choices.items()
+    )
 
 
 def _find_delimiter(lines: list[str], choices: Choices) -> str:
     def fit(delimiter: str) -> tuple[int, int, int]:
         wide = [row for line in lines if len(row := _split(line, delimiter)) >= 3]
-        values = [sum(bool(_NUMBER_OR_TIME.search(cell)) for cell in row) for row in wide]
-        named = max((count_known_names(row, choices) for row in wide[:10]), default=0)
+        values = list(map(_count_values, wide))
+        named = max((_count_names(row, choices) for row in wide[:10]), default=0)
         return sum(map(bool, values)), named, sum(values)
 
     # Titles and dates hold spaces too, so a space is the delimiter of last resort.
@@ -137,177 +138,138 @@ class _Delimited:
         text: Text,
         sample: dict[int, str],
         choices: Choices,
-        delimiter: str | None,
+        delimiter: str,
         header: int | None,
     ) -> None:
-        self.text = text
-        self.delimiter = delimiter or _find_delimiter(list(sample.values()), choices)
-        rows = {n: _split(line, self.delimiter) for n, line in sample.items()}
-        widths = Counter(len(row) for row in rows.values() if len(row) >= 3)
-        if not widths:
+        self.text, self.delimiter, self.choices = text, delimiter, choices
+        rows = {n: _split(line, delimiter) for n, line in sample.items()}
+        if not (wide := [row for row in rows.values() if len(row) >= 3]):
             raise LogError(
                 "expected at least three columns (user, item, time), but the file starts with "
-                f"{next(iter(sample.values())):.80}; if they are there, give --delimiter"
+                f"{sample[min(sample)].rstrip():.80}; if they are there, give --delimiter"
             )
-        self.width = widths.most_common(1)[0][0]
-        full = [row for row in rows.values() if len(row) == self.width]
-        counts = [sum(bool(_NUMBER_OR_TIME.search(x)) for x in c) for c in zip(*full, strict=True)]
-        self.numeric = [i for i, count in enumerate(counts) if 2 * count >= max(*counts, 1)]
-
-        header = self._find_header(rows, choices) if header is None else header
+        self.names = unnamed = [str(i) for i in range(mode(map(len, wide)))]
+        counts = list(map(_count_values, zip_longest(*wide, fillvalue="")))
+        self.numeric = [2 * count >= max(*counts, 1) for count in counts]  # For each column
+        header = self._find_header(rows) if header is None else header
         if header and header not in rows:
             raise LogError(f"line {header} (--header-line) is blank, or too far down for a header")
-        self.skip, self.names = header, [str(i) for i in range(self.width)]
-        self.has_header = header > 0 and rows[header] != self.names  # pandas writes positions
-        if self.has_header:
-            self.names = [name.replace(_STAND_IN, self.delimiter) for name in rows[header]]
-        elif not header:
-            # A short row may be a damaged event, so only a lone cell of words passes for a title.
-            titles = takewhile(lambda n: not any(rows[n][1:]) and not rows[n][0].isdecimal(), rows)
-            self.skip = max(titles, default=0)
+        # A short row may be a damaged event, so only a lone cell of words passes for a title.
+        titles = takewhile(lambda n: not any(rows[n][1:]) and not rows[n][0].isdecimal(), rows)
+        self.skip, self.names = header or max(titles, default=0), rows.get(header, unnamed)
         for n, row in rows.items():
-            if n < self.skip and sum(map(bool, row)) > 1 and any(map(_NUMBER_OR_TIME.search, row)):
-                warnings.warn(f"line {n} was taken for a title: {sample[n]:.80}", stacklevel=2)
+            if n < self.skip and sum(map(bool, row)) > 1 and _count_values(row):
+                warnings.warn(f"line {n} was taken for a title: {row}", stacklevel=2)
         self.rows = [row for n, row in rows.items() if n > self.skip]
         if not self.rows:
             raise LogError("the file holds no events")
         self.least = max(i + 1 for i, name in enumerate(self.names) if name)
         self.quoted = all('"' in line for n, line in sample.items() if n > self.skip)
+        if self.names == unnamed:
+            self._choose_by_position()
 
     def _is_event(self, row: list[str]) -> bool:
-        values = sum(bool(_NUMBER_OR_TIME.search(row[i])) for i in self.numeric if i < len(row))
-        return sum(map(bool, row)) >= 3 and 2 * values > len(self.numeric)
+        values = _count_values(compress(row, self.numeric))
+        return sum(map(bool, row)) >= 3 and 2 * values > sum(self.numeric)
 
-    def _find_header(self, rows: dict[int, list[str]], choices: Choices) -> int:
+    def _find_header(self, rows: dict[int, list[str]]) -> int:
         """The header's line, or 0. It lies above every event, and has words where they have not."""
-        if (first := next(iter(rows))) and rows[first] == [str(i) for i in range(self.width)]:
-            return first
+        if rows[min(rows)] == self.names:  # pandas writes positions
+            return min(rows)
         scores = {}
-        for n in takewhile(lambda n: not self._is_event(rows[n]), rows):
-            row, known = rows[n], count_known_names(rows[n], choices)
-            cells = [row[i] for i in self.numeric if i < len(row)]
-            words = not any(_NUMBER_OR_TIME.search(x) or re.match(MISSING, x) for x in cells)
-            filled = sum(map(bool, row))
-            if filled >= 3 and (known >= 3 or (words and (known == 2 or len(row) == self.width))):
-                scores[n] = known, filled == self.width
+        for n, row in takewhile(lambda entry: not self._is_event(entry[1]), rows.items()):
+            known, cells = _count_names(row, self.choices), list(compress(row, self.numeric))
+            words = not _count_values(cells) and not any(re.match(MISSING, x) for x in cells)
+            filled, width = sum(map(bool, row)), len(self.names)
+            if filled >= 3 and (known >= 3 or (words and (known == 2 or len(row) == width))):
+                scores[n] = known, filled == width
         header = max(scores, key=scores.__getitem__, default=0)
-        if header and not scores[header][0] and all(choices[r] for r in ("user", "item", "time")):
-            doubt = (
-                f"line {header} was taken for the header; if it is an event, give --header-line 0"
-            )
-            warnings.warn(doubt, stacklevel=2)
+        if header and not scores[header][0] and None not in chain(*self.choices.values()):
+            doubt = "if it is an event, give --header-line 0"
+            warnings.warn(f"line {header} was taken for the header; {doubt}", stacklevel=2)
         return header
 
-    def choose_by_position(self, choices: Choices, need_ratings: bool) -> Choices:
+    def _choose_by_position(self) -> None:
         """Assume MovieLens's order for its own layouts only: other logs order theirs freely."""
-        missing = [r for r, c in choices.items() if not c and (r != "rating" or need_ratings)]
-        flags = ", ".join(f"--{role}-column" for role in missing)
+        missing = [role for role, chosen in self.choices.items() if None in chosen]
+        hint = "give positions, from 0, with " + ", ".join(f"--{role}-column" for role in missing)
         # The third column must look like stars, or a time could be taken for the rating.
-        stars = [len(row) > 2 and bool(_STARS.fullmatch(row[2])) for row in self.rows]
-        four = self.width >= 4 and not any(any(row[4:]) for row in self.rows)
-        if self.delimiter in ("\t", "::") and four and sum(stars) > 0.75 * len(stars):
-            if guessed := [f"{_MOVIELENS[role][0]} for the {role}" for role in missing]:
-                warnings.warn(
-                    f"there is no header; guessed MovieLens's order, column {', '.join(guessed)}. "
-                    f"If that is wrong, give positions with {flags}",
-                    stacklevel=2,
-                )
-            return {role: chosen or _MOVIELENS[role] for role, chosen in choices.items()}
-        if missing:
-            raise LogError(
-                "there is no header to say which column is which (the first row is "
-                f"{self.rows[0]}); give positions, counting from 0, with {flags}"
-            )
-        return choices
+        stars = [row for row in self.rows if len(row) >= 4 and re.fullmatch(_STARS, row[2])]
+        four = len(stars) > 0.75 * len(self.rows) and not any(any(row[4:]) for row in self.rows)
+        if four and self.delimiter in ("\t", "::"):
+            guessed = [*missing, "rating"] if not self.choices["rating"] else missing
+            self.choices = {**self.choices, **{role: [_MOVIELENS[role]] for role in guessed}}
+            if order := ", ".join(f"{_MOVIELENS[role]} for the {role}" for role in missing):
+                guess = f"guessed MovieLens's order, column {order}"
+                warnings.warn(f"there is no header; {guess}. If wrong, {hint}", stacklevel=2)
+        elif missing:
+            raise LogError(f"there is no header to name the columns of {self.rows[0]}; {hint}")
 
     def _fits(self, cells: list[str]) -> bool:
         """Some writers end only the header, or only the events, with a delimiter."""
-        return len(cells) >= self.least and not "".join(cells[len(self.names) :]).strip()
+        return len(cells) >= self.least and not any(cells[len(self.names) :])
 
-    def parse(self, roles: dict[int, str]) -> pa.Table | None:
+    def parse(self, places: list[int]) -> pa.Table | None:
         """None unless each line is an event. Guessing types would merge the ids "007" and "7"."""
-        names = [str(i) for i in range(len(self.rows[0]))]
-        wanted = dict.fromkeys(map(str, roles), pa.string())
+        text, delimiter, names = self.text, self.delimiter, list(map(str, range(len(self.rows[0]))))
+        if len(delimiter.encode()) > 1:
+            data = text().read().replace(delimiter.encode(), _STAND_IN.encode())
+            text, delimiter = partial(pa.BufferReader, data), _STAND_IN
+        types = {str(i): pa.string() for i in places}
+        rows = pacsv.ReadOptions(block_size=1 << 22, skip_rows=self.skip, column_names=names)
+        wanted = pacsv.ConvertOptions(include_columns=list(types), column_types=types)
         for quoted in (self.quoted, not self.quoted) if self._fits(self.rows[0]) else ():
-            stream, delimiter = self.text.open(), self.delimiter
-            if len(delimiter.encode()) > 1:
-                data = stream.read().replace(delimiter.encode(), _STAND_IN.encode())
-                stream, delimiter = pa.BufferReader(data), _STAND_IN
-            try:
-                table = pacsv.read_csv(
-                    stream,
-                    pacsv.ReadOptions(
-                        block_size=1 << 22,
-                        skip_rows=self.skip,
-                        column_names=names,
-                        encoding=self.text.encoding,
-                    ),
-                    pacsv.ParseOptions(delimiter=delimiter, quote_char=quoted and '"'),
-                    pacsv.ConvertOptions(include_columns=list(wanted), column_types=wanted),
-                )
-            except pa.ArrowInvalid:
+            if quoted and not _quotes_are_regular(text, delimiter):
                 continue
-            # Arrow lets a stray quote swallow the lines after it.
-            if not quoted or len(table) == sum(line != "\n" for line in self.text.lines(self.skip)):
-                columns = [[_tidy(chunk, quoted) for chunk in c.chunks] for c in table.columns]
-                table = pa.table(list(map(pa.chunked_array, columns)), list(wanted))
+            with contextlib.suppress(pa.ArrowInvalid):
+                cells = pacsv.ParseOptions(delimiter=delimiter, quote_char=quoted and '"')
+                table = pacsv.read_csv(text(), rows, cells, wanted)
+                table = table if quoted else pa.table(list(map(_unquote, table)), list(types))
                 # Spreadsheets write an empty row as ",,,".
-                return table if pc.min(pc.binary_length(table[0])).as_py() else None
+                return None if tidy(table[0]).null_count else table
         return None
 
-    def records(self) -> Records:
-        lines: Iterator[str]
-        lines = (line.replace(self.delimiter, _STAND_IN) for line in self.text.lines(self.skip))
-        number = self.skip
-        while (line := next(lines, None)) is not None:
-            number += 1
-            cells, more = line.split(_STAND_IN), 0
-            if '"' in line:
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        lines = _lines(self.text, self.skip)
+        while entry := next(lines, None):
+            number, first = entry
+            cells = _split(first, self.delimiter)
+            if first.count('"') % 2 and any(cell.startswith('"') for cell in cells):
                 lines, ahead = tee(lines)
-                cells, more = self._unquote(line, ahead)
-            cells = [cell.replace(_STAND_IN, self.delimiter).strip() for cell in cells]
+                rest = islice(lines, self._more_lines(first, (line for _, line in ahead)))
+                cells = _split(first + "".join(line for _, line in rest), self.delimiter)
             if any(cells) and len(cells) < self.least:
-                raise LogError(
-                    f"column {self.names[len(cells)]!r}, line {number}: the row ends early, "
-                    f"after {len(cells)} of {self.least} fields: {cells}"
-                )
+                place = f"column {self.names[len(cells)]!r}, line {number}"
+                raise LogError(f"{place}: the row ends early, after {cells}")
             if any(cells) and not self._fits(cells):
-                raise LogError(
-                    f"line {number}: the row has {len(cells)} fields, not {len(self.names)}: "
-                    f"{cells}; quote values that contain {self.delimiter!r}"
-                )
+                cause = f"the row has {len(cells)} fields, not {len(self.names)}: {cells}"
+                raise LogError(f"line {number}: {cause}; quote values that hold {self.delimiter!r}")
             if any(cells):
                 yield number, cells
-            number += len(list(islice(lines, more)))
 
-    def _unquote(self, line: str, ahead: Iterator[str]) -> tuple[list[str], int]:
-        """A row's cells, and how many more lines it takes. A value never swallows an event."""
+    def _more_lines(self, first: str, ahead: Iterator[str]) -> int:
+        """How many more lines it takes to close a quote, or 0. A value never swallows an event."""
 
         def whole(line: str) -> bool:
-            return any(
-                self._fits(cells) and self._is_event(cells)
-                for cells in (line.split(_STAND_IN), _split(line, _STAND_IN))
-            )
+            return self._fits(cells := _split(line, self.delimiter)) and self._is_event(cells)
 
-        inside = takewhile(lambda x: not whole(x) or ('"' in x and not whole(line)), ahead)
-        reader = csv.reader(
-            chain([line], inside), delimiter=_STAND_IN, skipinitialspace=True, strict=True
-        )
-        with contextlib.suppress(csv.Error):
-            return next(reader), reader.line_num - 1
-        # A quote that does not close is a character like any other.
-        plain = line.split(_STAND_IN)
-        return plain if self._fits(plain) else _split(line, _STAND_IN), 0
+        inside = takewhile(lambda x: not whole(x) or ('"' in x and not whole(first)), ahead)
+        return next((n for n, line in enumerate(inside, 1) if line.count('"') % 2), 0)
 
 
-def _tidy(chunk: pa.StringArray, unquoted: bool) -> pa.StringArray:
-    """Trim values, and take off quotes that the parser left around them."""
-    data = np.frombuffer(chunk.buffers()[2] or b"", np.int8)
-    if data.min(initial=127) > ord('"'):  # Most large logs have no space, quote or non-ASCII byte.
-        return chunk
-    chunk = pc.utf8_trim_whitespace(pc.utf8_ltrim(chunk, "\ufeff"))
-    if unquoted or ord('"') not in data:
-        return chunk
-    inside = pc.replace_substring(pc.utf8_slice_codeunits(chunk, 1, -1), '""', '"')
-    wrapped = pc.match_substring_regex(chunk, r'^"([^"]|"")*"$')
-    return pc.if_else(wrapped, pc.utf8_trim_whitespace(inside), chunk)
+def _quotes_are_regular(text: Text, delimiter: str) -> bool:
+    """Arrow would drop the quotes of `"Al" Live`, and let `"Weird` swallow the lines after it."""
+    end = rf"\x{ord(delimiter):02x}\r\n"
+    cells = rf'^(("([^"\r\n{_STAND_IN}]|"")*"| *([^" {end}][^{end}]*)?)([{end}]|$))*$'
+    with io.BufferedReader(text()) as file:
+        blocks = iter(lambda: file.read(1 << 20) + file.readline(), b"")
+        return all(pc.match_substring_regex([x], cells)[0].as_py() for x in blocks if b'"' in x)
+
+
+def _unquote(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    if not any(b'"' in bytes(chunk.buffers()[2] or b"") for chunk in values.chunks):
+        return values
+    inside = pc.replace_substring(
+        pc.replace_substring_regex(values, f"^{_QUOTED}$", r"\1"), '""', '"'
+    )
+    return pc.if_else(pc.match_substring_regex(values, f"^{_QUOTED}$"), inside, values)
