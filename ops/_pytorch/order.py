@@ -1,5 +1,7 @@
 """Sorts and searches within rows, on integer keys."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from .._core.checks import on_host
 from .._core.keys import comparable, sort_keys
 from .._core.rows import after_zero, doublings, item_rows, spans, trusted, within
 from .._core.runs import side_offsets
+
+_CACHED = 2**19  # Items
 
 
 def _flat_order(keys: Tensor, rows: Tensor) -> Tensor:
@@ -17,6 +21,14 @@ def _flat_order(keys: Tensor, rows: Tensor) -> Tensor:
     return order[rows[order].sort(stable=True).indices]
 
 
+def _like_rows(lengths: Tensor) -> Iterator[Tensor]:
+    """The rows that have items, in groups of like length that fit a CPU's cache when padded."""
+    classes = lengths.double().log2_().ceil_().clamp_(min=4)
+    for kind in classes[lengths > 0].unique().tolist():
+        rows = ((classes == kind) & (lengths > 0)).nonzero()[:, 0]
+        yield from rows.split(max(_CACHED >> int(kind), 1))
+
+
 def _greatest(out: Tensor, values: Tensor, offsets: Tensor, target: Tensor, limit: int) -> None:
     """On a CPU, `topk` of rows of like length, padded. Only rows with ties need a sort."""
     lengths, values = offsets.diff(), comparable(values)
@@ -24,9 +36,7 @@ def _greatest(out: Tensor, values: Tensor, offsets: Tensor, target: Tensor, limi
     longest = int(lengths.max())
     values = torch.cat([values, values.new_zeros(longest)])
     beyond, found = torch.arange(2 * longest) >= longest, out.new_empty(out.shape[0] + 1)
-    classes = lengths.double().log2_().ceil_().clamp_(min=4)
-    for kind in classes[lengths > 0].unique().tolist():
-        rows = ((classes == kind) & (lengths > 0)).nonzero()[:, 0]
+    for rows in _like_rows(lengths):
         counts = lengths[rows]
         width = int(counts.max())
         # Entry i of an unfolded vector is the run that starts at i, which is copied whole.
