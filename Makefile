@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint tests/constraints.txt
+INSTALL := $(BIN)/pip install --quiet --constraint tests/constraints.txt $(PIP_FLAGS)
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 PYTEST := pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal -m "not large"
 # What to do where Triton or FBGEMM has no wheel, as on macOS. CI makes it an error.
@@ -29,7 +29,7 @@ test-latest:
 test-compile: .venv/.dev
 	$(BIN)/python tests/compile_kernels.py
 
-lint: .venv/.dev
+lint: .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -43,9 +43,13 @@ bench: .venv/.dev
 	$(INSTALL) --editable '.[examples]'
 	touch $@
 
-# torchrec asks for FBGEMM's CUDA build, which needs the NVIDIA driver, so its needs are named here.
-.venv/.dev: .venv/.examples
+.venv/.tools: pyproject.toml tests/constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --editable '.[dev]'
+	touch $@ .venv/.examples
+
+# torchrec asks for FBGEMM's CUDA build, which needs the NVIDIA driver, so its needs are named here.
+.venv/.dev: .venv/.tools
 	$(INSTALL) triton || $(NO_WHEEL)
 	$(INSTALL) $(if $(GPU),fbgemm-gpu,fbgemm-gpu-cpu) tensordict torchmetrics pyre-extensions iopath \
 		&& $(INSTALL) --no-deps torchrec || $(NO_WHEEL)

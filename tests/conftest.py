@@ -1,8 +1,6 @@
-import dataclasses
 import importlib.util
 import os
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -29,48 +27,8 @@ settings.register_profile(
 settings.register_profile("long", max_examples=150, derandomize=True, **COMMON)
 settings.load_profile("quick")
 
-
-def speed_up_interpreter():
-    """The interpreter patches `triton.language` at every helper call; once a launch is enough."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        origin = function.__globals__["__name__"].startswith("triton.")
-        if origin not in patched:
-            patched.add(origin)
-            return patch(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    def scan_by_doubling(self, tensors):
-        """Its own scan calls the combining function once for each element."""
-        lines = [np.moveaxis(x.handle.data, self.axis, 0).copy() for x in tensors]
-        for gap in (2**bit for bit in range((len(lines[0]) - 1).bit_length())):
-            sides = [np.roll(x, gap, 0) for x in lines] + lines
-            both = [
-                self.to_tensor(x, like.dtype) for x, like in zip(sides, [*tensors] * 2, strict=True)
-            ]
-            results = self.combine_fn.fn(*both)
-            for line, result in zip(lines, results if len(lines) > 1 else [results], strict=True):
-                line[gap:] = result.handle.data[gap:]
-        pairs = zip(lines, tensors, strict=True)
-        return [
-            self.to_tensor(np.moveaxis(x, 0, self.axis).copy(), like.dtype) for x, like in pairs
-        ]
-
-    interpreter.ScanOps.generic_scan = scan_by_doubling
-    # It also computes a test for overflow at each int32 operation, which it never asserts.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
-    speed_up_interpreter()
+    importlib.import_module("quick_interpreter").speed_up()
 elif importlib.util.find_spec("triton"):
     # Compiles are most of the suite's time on a GPU. The tests of this turn it on again.
     importlib.import_module("jagged.ops._triton.attention.passes").COMPILE_AHEAD = False

@@ -10,7 +10,9 @@ import re
 import pytest
 import torch
 
-WIDE = torch.cuda.is_available() or os.environ.get("JAGGED_WIDE_TESTS") == "1"
+WIDEST = os.environ.get("JAGGED_WIDE_TESTS") == "1"  # For what is too slow on a GPU as well
+WIDE = WIDEST or torch.cuda.is_available()
+widest = pytest.mark.skipif(not WIDEST, reason="needs JAGGED_WIDE_TESTS=1")
 wide = pytest.mark.skipif(not WIDE, reason="needs a GPU or JAGGED_WIDE_TESTS=1")
 
 SLOW = (

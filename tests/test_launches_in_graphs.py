@@ -21,8 +21,9 @@ from jagged import JaggedTensor, Kernel
 from jagged._serving.package import flat_program
 from jagged.modules import HSTULayer, HSTUStack
 from jagged.ops._core import inline
+from slow import WIDEST, wide
 from subjects import RUN_ON, TRACED_ON, assert_same, each
-from test_routes import INFERENCE, wide
+from test_routes import INFERENCE
 
 pytestmark = pytest.mark.compiles
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -32,7 +33,6 @@ QUICK = {
     "aot_inductor.precompile_headers": False,
     "cpp.vec_isa_ok": False,  # Finding out compiles several programs.
 }
-EVERY = os.environ.get("JAGGED_WIDE_TESTS") == "1"  # Each package takes a minute to build.
 LENGTHS = (*RUN_ON, [40, 0, 150])
 
 
@@ -86,7 +86,7 @@ def traced_with_kernels(subject):
         return flat_program(subject.module(), subject.args(TRACED_ON))
 
 
-@each([MIXED, *(INFERENCE if EVERY else subjects.named("RankingModel") * (DEVICE == "cpu"))])
+@each([MIXED, *(INFERENCE if WIDEST else subjects.named("RankingModel") * (DEVICE == "cpu"))])
 def test_traced_launches_serve_every_size(subject, launches_recorded, request):
     program = traced_with_kernels(subject)
     assert not [node for node in program.graph.nodes if str(node.target).startswith("jagged.")]
@@ -233,7 +233,7 @@ def packaged(subject, folder):
 
 @wide
 @needs_compiler
-@each([MIXED, *INFERENCE * EVERY])
+@each([MIXED, *INFERENCE * WIDEST])  # Each package takes a minute to build.
 def test_package(subject, tmp_path):
     assert_serves(subject, torch._inductor.aoti_load_package(packaged(subject, tmp_path)))
 

@@ -2,7 +2,6 @@
 
 import io
 import operator
-import os
 import pickle
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from absent import scripted
 from expressions import parse
 from harness import DEVICE
 from jagged import GraphRunner, JaggedTensor
+from slow import WIDEST, widest
 from subjects import RUN_ON, TRACED_ON, Subject, assert_same, each
 from test_routes import assert_serves, assert_trains_without_recompiling, exported
 from test_runner import graphs  # noqa: F401
@@ -26,9 +26,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit|degrees of freedom)"),
 ]
 
-# Compilers are slow, and the type's code is the same on every device.
-WIDE = os.environ.get("JAGGED_WIDE_TESTS") == "1"
-wide = pytest.mark.skipif(not WIDE, reason="needs JAGGED_WIDE_TESTS=1")
 EVERY = [*expressions.ALL, *expressions.JAGGED_ONLY]
 # One for each rule and each way to index, and all that Dynamo needs help with.
 SAMPLE = parse("""
@@ -44,7 +41,8 @@ def subject_of(texts):
 
 RECOMMEND = Subject("recommend", expressions.Recommend, expressions.request)
 ALL = [subject_of(EVERY), RECOMMEND]
-COMPILED = [subject_of(EVERY if WIDE else SAMPLE), RECOMMEND]
+# Compilers are slow, and the type's code is the same on every device.
+COMPILED = [subject_of(EVERY if WIDEST else SAMPLE), RECOMMEND]
 
 
 @each(ALL if DEVICE == "cpu" else COMPILED)
@@ -66,13 +64,13 @@ def test_compile(subject):
     assert_trains_without_recompiling(subject, "aot_eager")
 
 
-@wide
+@widest
 def test_inductor():
     assert_trains_without_recompiling(RECOMMEND, "inductor")
 
 
 @each(COMPILED)
-@pytest.mark.parametrize("aten_only", [False, pytest.param(True, marks=wide)])
+@pytest.mark.parametrize("aten_only", [False, pytest.param(True, marks=widest)])
 def test_export(subject, aten_only):
     file = io.BytesIO()
     torch.export.save(exported(subject, aten_only=aten_only), file)
@@ -98,7 +96,7 @@ ids.unique(); s.topk(2); (ids - 9)[ids == 9] == 0; net.table((ids - 5)[ids >= 5]
 """)
 
 
-@each([subject_of(SHRINKING + SYNC_FREE * WIDE), RECOMMEND])
+@each([subject_of(SHRINKING + SYNC_FREE * WIDEST), RECOMMEND])
 def test_graph_runner(subject, graphs):  # noqa: F811
     model = subject.module()
     runner = GraphRunner(model, subject.args([5, 1, 4]), [(4, 20)])
