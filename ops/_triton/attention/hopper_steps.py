@@ -216,6 +216,7 @@ def _key_step(
     MASKED: gl.constexpr,
     C: gl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """It weighs only when both products are done. Any sooner, its registers would spill."""
     rows, task, weighing, head = work
     queries = _columns(query, C.QUERIES)
     places = (head * rows.queries + task.query_start) + queries
@@ -224,7 +225,8 @@ def _key_step(
     products = _start_products(held[0], q)
     upstream = streamed_tile(ring, use + 1)
     pull = _start_products(held[1], upstream)
-    logits = _logits(finish(1, deps=[products]), weighing, C)
+    products, pull = finish(0, deps=[products, pull])
+    logits = _logits(products, weighing, C)
     if MASKED:
         keys = _lines(task.first, C.QUERIES)[:, None]
         if C.PLAIN and C.CAUSAL:  # Queries past the row's end are zeros, and need no mask.
@@ -237,10 +239,9 @@ def _key_step(
     if MASKED and not C.SOFTMAX:
         slope = gl.where(seen, slope, -1.0)
     weights = _operand(weights, upstream)
-    dv = warpgroup_mma(weights, upstream, sums[1], is_async=True)
-    pull = pull_back(finish(1, deps=[pull]), slope, softmax, C)
-    pull = _operand(pull, q)
+    pull = _operand(pull_back(pull, slope, softmax, C), q)
     dk = warpgroup_mma(pull, q, sums[0], is_async=True)
+    dv = warpgroup_mma(weights, upstream, sums[1], is_async=True)
     dk, dv, _weights, _pull = finish(0, deps=[dk, dv, weights, pull])
     release(ring, use)
     release(ring, use + 1)
@@ -262,13 +263,16 @@ def over_keys(
     queries = _lines(task.first, C.KEYS)[:, None]
     places = (head * rows.queries + task.query_start) + queries
     softmax = load_softmax(weighing, places, queries < task.asked, C)
-    dq = _zeros(tiles[0].shape[1])
+    dq, held = _zeros(tiles[0].shape[1]), tiles
+    if C.CONSUMERS == 2:  # They have registers to spare, and shared memory's reads are the limit.
+        layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.KEYS), 2)
+        held = (tiles[0].load(layout), tiles[1].load(layout))
     for step in range(begin, end):
         key = tile_at(task, step, C.KEYS, C)
         if needs_mask(task, key, C.KEYS):
-            dq = _query_step(dq, tiles, ring, use + 2 * step, work, key, softmax, True, C)
+            dq = _query_step(dq, held, ring, use + 2 * step, work, key, softmax, True, C)
         else:
-            dq = _query_step(dq, tiles, ring, use + 2 * step, work, key, softmax, False, C)
+            dq = _query_step(dq, held, ring, use + 2 * step, work, key, softmax, False, C)
     return (dq * gradient_factor(weighing, C),)
 
 
