@@ -19,7 +19,7 @@ from ._core.define import Gradients, Saved, define
 from ._core.dropout import Dropout
 
 NORMS = Backends("norms")
-EPS = 1e-6
+LARGE_PROJECTION = 2**28  # Elements, from which a matmul's time repays a dozen small launches
 
 
 class Weights(NamedTuple):
@@ -163,6 +163,10 @@ class Layer:
     def _project_backward(self, grad: Tensor, d_uvqk: Tensor) -> tuple[Tensor | None, ...]:
         """Return the gradients of x, its norm's two parameters and the projection's two."""
         x, weights, dim = self.x.contiguous(), self.weights, self.x.shape[1]
+        if d_uvqk.numel() >= LARGE_PROJECTION and d_uvqk.is_cuda and dim % 128 == 0:
+            weight, bias = weights.input_norm
+            if self.dtype.itemsize == 2 and not (weight is None or bias is None):
+                return self._project_backward_large(grad, d_uvqk, weight, bias)
         if weights.uvqk_bias is None:
             normed = operand = self.new(dim)
         else:
@@ -179,6 +183,24 @@ class Layer:
         if weights.uvqk_bias is None:
             return dx, *d_norm, product, None
         return dx, *d_norm, product[:dim].clone(), product[dim].clone()
+
+    def _project_backward_large(
+        self, grad: Tensor, d_uvqk: Tensor, weight: Tensor, bias: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The same without the columns of ones, which would cost the matmul another tile.
+
+        A standardised item sums to 0. So with 1 added to it, the mean line of its product with
+        `d_uvqk` is the bias's gradient. The norm's `weight` and `bias` come in after the matmul.
+        """
+        x, matrix, ones = self.x.contiguous(), self.weights.uvqk_weight, torch.ones_like(weight)
+        weight, bias = weight.float()[:, None], bias.float()[:, None]
+        operand, dx = torch.mm(d_uvqk, self._cast(matrix * weight).t()), torch.empty_like(x)
+        self._norms(operand).normalize_backward(dx, operand, grad, x, ones, ones)
+        product = torch.mm(operand.t(), d_uvqk, out_dtype=torch.float32)
+        d_bias = product.mean(0)
+        product -= d_bias
+        d_norm = (matrix * product).sum(1), (matrix * d_bias).sum(1)
+        return dx, *d_norm, torch.addcmul(product * weight, bias, d_bias), d_bias
 
 
 def timed(spec: Spec) -> Spec:

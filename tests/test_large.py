@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cases
+from cases.layer import WIDE_LAYER
 from harness import Batch, as_tuple, differentiable, each_case, gradients
 from jagged import JaggedTensor, Kernel
 
@@ -15,7 +16,7 @@ LENGTH, DIMS = 255, (128,)
 COPIES = ("concat_l2", "to_padded_left", "from_padded_left", "select")
 CASES = [
     case
-    for case in cases.ALL
+    for case in (*cases.ALL, WIDE_LAYER)
     if Kernel.TRITON in case.kernels
     and (not case.copies or case.name in COPIES)
     # Its table is a sliver of its result. It is the backward of grouped_scatter_sum, at that size.

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from cases.layer import layer_oracle
-from harness import DEVICE, assert_matches, rows
-from jagged import JaggedTensor, use_kernel
+from cases.layer import WIDE_LAYER, layer_oracle
+from harness import DEVICE, Batch, assert_matches, check, rows
+from jagged import JaggedTensor, Kernel, use_kernel
 from jagged.modules import HSTULayer, HSTUStack, L2Layer
 from jagged.ops._core.dropout import Dropout
 from jagged.ops._layer import NORMS, Weights
@@ -273,6 +273,15 @@ def test_a_large_batch_with_dropout_agrees_across_back_ends(dtype):
         with use_kernel(kernel):
             results.append(step(layer, x))
     assert_all_match(*results, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_large_projections_gradients_against_the_oracle(dtype, monkeypatch):
+    monkeypatch.setattr("jagged.ops._layer.LARGE_PROJECTION", 0)
+    for lengths in ([1], [70, 0, 57, 2]):
+        check(WIDE_LAYER, Kernel.TRITON, Batch(lengths, dtype=dtype))
+    check(WIDE_LAYER, Kernel.TRITON, Batch([3, 5, 2], dtype=dtype, nan_row=1), "reversed")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from jagged.ops._layer import Weights
 
 from .attention import BIAS, attention_oracle, times, within
 
-HEADS, DQK, DV = 1, 5, 16
+HEADS = 1
 
 
 def layer_oracle(x, offsets, weights, heads, dqk, dv, paper, gains=1, **attention):
@@ -24,9 +24,9 @@ def layer_oracle(x, offsets, weights, heads, dqk, dv, paper, gains=1, **attentio
     return x + (torch.cat([silu(u), a, silu(u) * normed], 1) * gains) @ w.output_weight
 
 
-def layer_case(name, paper):
+def layer_case(name, paper, dqk=5, dv=16, least_dim=0):
     """Inputs are x, offsets, num_targets, the form's weights, and the paper's tables and times."""
-    hidden, projected = HEADS * DV, 2 * HEADS * (DQK + DV)
+    hidden, projected = HEADS * dv, 2 * HEADS * (dqk + dv)
     # The norm undoes any change in the size of the attention's result, so the tables' gradients
     # are sums that nearly cancel, unless that result is small enough for the norm's eps to count.
     scale = 1e-4 if paper else 0.25
@@ -34,7 +34,7 @@ def layer_case(name, paper):
     def inputs(b):
         # A norm of very few numbers, or of tiny ones, magnifies their rounding without bound. So
         # items are not narrow, and the production form's logits are kept above 0.
-        dim = b.width if b.width >= 16 else b.width + 8
+        dim = max(b.width if b.width >= 16 else b.width + 8, least_dim)
         first = b.values(dim), b.offsets(), b.integers(within(b, 4))
         uvqk = b.tensor(dim, projected) * dim**-0.5
         output = b.tensor(hidden if paper else 3 * hidden, dim) / 8
@@ -59,17 +59,19 @@ def layer_case(name, paper):
         named = dict(zip((*Weights._fields, *BIAS[:2]), (*weights, *bias[:2]), strict=True))
         return ops.hstu_layer(
             *(x, offsets, named),
-            **dict(num_heads=HEADS, attention_dim=DQK, hidden_dim=DV, scale=scale),
-            **dict(alpha=1.0, form="paper") if paper else dict(alpha=DQK**-0.5),
+            **dict(num_heads=HEADS, attention_dim=dqk, hidden_dim=dv, scale=scale),
+            **dict(alpha=1.0, form="paper") if paper else dict(alpha=dqk**-0.5),
             **dict(num_targets=num_targets, timestamps=bias[2], query_times=bias[3], kernel=kernel),
         )
 
     def oracle(x, offsets, num_targets, *rest):
         weights, bias = arrange(rest)
         attention = dict(zip(BIAS, bias, strict=True), scale=scale, num_targets=num_targets)
-        return layer_oracle(x, offsets, weights, HEADS, DQK, DV, paper, **attention)
+        return layer_oracle(x, offsets, weights, HEADS, dqk, dv, paper, **attention)
 
     return Case(name, inputs, call, oracle, quadratic=True, syncing=(Kernel.PYTORCH,))
 
 
 CASES = [layer_case("hstu_layer", paper=False), layer_case("hstu_layer_paper", paper=True)]
+# With enough items, a layer so wide takes its projection's gradients another way.
+WIDE_LAYER = layer_case("wide_layer", paper=False, dqk=64, dv=128, least_dim=256)
