@@ -1,15 +1,17 @@
 """Sums, means and softmax on FBGEMM, in float32, as it accumulates in the input's dtype.
 
 Its softmax only clips rows to the maximum length that it is given, so the total serves as one.
-On a CPU it adds a row's terms one by one, so long rows are summed in parts, and corrected.
+It adds a row's terms in order, so long rows are summed in parts, and corrected.
 """
 
 import torch
 from torch import Tensor
 
-from .._core.rows import item_rows, trusted
-from .._core.sums import SHORT_SUM, in_short_runs
+from .._core.rows import item_rows, tiles, trusted
+from .._core.sums import SHORT_SUM, in_short_runs, slot_sums
 from .._pytorch.reduce import store_sums
+
+_GPU_RUN = 8 * 256  # There a sum takes 256 terms at a time.
 
 
 def _row_sums(values: Tensor, offsets: Tensor) -> Tensor:
@@ -22,11 +24,14 @@ def _row_sums(values: Tensor, offsets: Tensor) -> Tensor:
         runs = torch.nn.functional.pad(starts.flatten(), (0, 1), value=total * width)
         return torch.ops.fbgemm.segment_sum_csr(1, runs, columns).view(width, -1).T
 
-    return in_short_runs(add_runs, offsets, total) if values.is_cpu else add_runs(offsets)
+    if values.is_cpu:
+        return in_short_runs(add_runs, offsets, total)
+    rows, ends = tiles(offsets, total, _GPU_RUN)
+    return slot_sums(add_runs(ends), rows, offsets.shape[0] - 1)
 
 
 def _drifts(offsets: Tensor) -> bool:
-    return offsets.is_cpu and int(offsets.diff().max()) > SHORT_SUM
+    return not offsets.is_cpu or int(offsets.diff().max()) > SHORT_SUM
 
 
 def reduce_rows(out: Tensor, values: Tensor, offsets: Tensor, reduction: str) -> None:
