@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import types
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -24,6 +25,7 @@ from harness import Batch, leaves, run
 from jagged import Kernel, ops
 from jagged.ops._core import backend, checks
 from jagged.ops._triton import launch
+from jagged.ops._triton.attention import passes
 
 KIBIBYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
@@ -39,6 +41,11 @@ def cached_with_bias(q, k, v, offsets, *cache, kernel):
     return sum((x[:0].sum() for x in (q, k, v, *cache[:2])), out)  # `run` wants gradients.
 
 
+def as_in_a_package(*tensors, kernel):
+    with mock.patch.object(passes._Problem, "suits_plan", lambda self: passes.is_hopper(self.q)):
+        return RULES["softmax"].call(*tensors, kernel=kernel)
+
+
 # The ops whose tiles depend on the chip, the size or the dtype
 RULES = {
     "plain": attention_case("plain", heads=4),
@@ -48,6 +55,8 @@ RULES = {
     "softmax_loss": cases.BY_NAME["shared_negatives"],
     **{name: case for name, case in cases.BY_NAME.items() if name.startswith(("cached", "bmm"))},
 }
+OPS = {case.name: case for case in cases.ALL if Kernel.TRITON in case.kernels}
+OPS["packaged"] = dataclasses.replace(RULES["softmax"], call=as_in_a_package)
 
 
 def compile_instead_of_launching(capability):
@@ -82,7 +91,7 @@ def compile_all(chip, jobs):
     """Compile each `(case name, size, dtype name)`; return the kernels' names and the failures."""
     compiled, failures = compile_instead_of_launching(chip), []
     for name, size, dtype in jobs:
-        case = (cases.BY_NAME | RULES)[name]
+        case = (OPS | RULES)[name]
         tensors = case.inputs(Batch([700, 3], (size,), DTYPES[dtype]))
         try:
             run(case, Kernel.TRITON, leaves(tensors), **case.sizes(*tensors))
@@ -92,10 +101,9 @@ def compile_all(chip, jobs):
 
 
 def main():
-    ops = [case.name for case in cases.ALL if Kernel.TRITON in case.kernels]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chips", type=int, nargs="+", choices=KIBIBYTES, default=KIBIBYTES)
-    parser.add_argument("--ops", nargs="*", choices=ops, default=ops, metavar="CASE")
+    parser.add_argument("--ops", nargs="*", choices=OPS, default=OPS, metavar="CASE")
     parser.add_argument("--rules", nargs="*", choices=RULES, default=RULES)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from torch.utils import _pytree as pytree
 
 import jagged
 import subjects
-from harness import DEVICE
-from jagged import JaggedTensor, Kernel
+from harness import DEVICE, assert_matches
+from jagged import JaggedTensor, Kernel, ops
 from jagged._serving.package import flat_program
 from jagged.modules import HSTULayer, HSTUStack
 from jagged.ops._core import inline
@@ -92,6 +93,42 @@ def test_traced_launches_serve_every_size(subject, launches_recorded, request):
     assert not [node for node in program.graph.nodes if str(node.target).startswith("jagged.")]
     request.getfixturevalue("deterministic")  # It fills new tensors, so an unwritten one shows.
     assert_serves(subject, program.module())
+
+
+def attends(x, num_targets):
+    q = x.values
+    hstu = ops.hstu_attention(q, q, q, x.offsets, alpha=0.1, scale=0.1, num_targets=num_targets)
+    return hstu, jagged.attention(x, x, x, causal=True).values
+
+
+@wide
+def test_a_package_plans_its_attention(launches_recorded, tmp_path):
+    """On Hopper it does, for 16-bit heads of 64 or more. A bad candidate still harms no other."""
+    from jagged.ops._triton.attention import passes
+
+    def request(lengths):
+        values = torch.randn(sum(lengths), 1, 64, device=DEVICE).half()
+        targets = torch.tensor(lengths, dtype=torch.int64, device=DEVICE) // 2
+        return JaggedTensor.from_lengths(values, lengths), targets
+
+    spy = mock.patch.object(passes, "planned_kernel", wraps=passes.planned_kernel)
+    with jagged.use_kernel(Kernel.TRITON), spy as planned:
+        if DEVICE == "cuda":
+            path = jagged.package(
+                attends, request([3, 1]), tmp_path / "a.pt2", inductor_configs=QUICK
+            )
+            route = torch._inductor.aoti_load_package(path)
+        else:
+            route = flat_program(attends, request([3, 1])).module()
+    assert planned.called == passes.is_hopper(torch.empty(0, device=DEVICE))
+    for lengths in ([], [0, 0], [1], [70, 0, 5]):
+        x, targets = request(lengths)
+        x.values[68:69] = float("nan")
+        with jagged.use_kernel(Kernel.PYTORCH):
+            expected = attends(x.double(), targets)
+        for found, wanted in zip(route(x.values, x.offsets, targets), expected, strict=True):
+            assert torch.equal(found.isnan(), wanted.isnan())
+            assert_matches(found, wanted, torch.float16)
 
 
 def test_a_package_keeps_autocast_and_takes_contiguous_tensors(launches_recorded):

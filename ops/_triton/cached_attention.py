@@ -52,13 +52,14 @@ def forward(out: Tensor, q: Tensor, k: Tensor, v: Tensor, spec: CachedSpec) -> N
     norms = q.new_empty(*lines, 2, dtype=torch.float32) if spec.softmax else None
     pieces = Pieces(sums, norms, q.new_empty(most, 3, dtype=torch.int64), most)
 
-    tensors = [unit_step(part) for part in (q, k, v, spec.cache_k, spec.cache_v)]
+    cache_k, cache_v = unit_step(spec.cache_k), unit_step(spec.cache_v)
+    tensors = (unit_step(q), unit_step(k), unit_step(v), cache_k, cache_v)
     operands = [Operand(part, *part.stride()[-3:-1]) for part in tensors]
     strides = [stride for part in tensors for stride in part.stride()[:-1]]
     pages = Pages(None, 0, 0, 0)
     if spec.pages is not None:
         table = spec.pages.contiguous()
-        pages = Pages(table, table.shape[1], tensors[3].stride(0), tensors[4].stride(0))
+        pages = Pages(table, table.shape[1], cache_k.stride(0), cache_v.stride(0))
     sizes = (batch, spec.cache_k.shape[0], q.shape[0], spec.max_attn_len, spec.contextual_len)
     position_bias, time_bias = contiguous(spec.position_bias, spec.time_bias)
     terms = Logits(

@@ -3,6 +3,7 @@
 The general kernels serve any call. Two others take over where they are faster: `short_kernel` for
 the short rows of a batch that has many, and `hopper_kernel` for the rest. The choice follows from
 shapes alone. So that new lengths never cause a compile, the first call of each kind runs them all.
+In a package, `planned_kernel` stands in for Hopper's.
 """
 
 import functools
@@ -16,6 +17,7 @@ from torch import Tensor
 from ..._attention import Softmax, Spec
 from ..._core.backend import interpreting
 from ..._core.checks import is_traced
+from ..._core.sizes import larger, smaller
 from ..._core.tensors import contiguous
 from ..launch import (
     KNOWN_TRITON,
@@ -31,7 +33,8 @@ from ..tiles import row_descriptor, suits_tma, unit_step
 from . import bias, bias_grad, short
 from .kernels import forward_kernel, key_kernel, means_kernel, query_kernel
 from .operands import Config, Operand, Plan, Rows, Slots, Weighing, for_kernel
-from .sizes import CONSUMER_LINES, general_tiles, hopper_tiles, short_tiles
+from .planned import planned_kernel
+from .sizes import CONSUMER_LINES, PLANNED_TILES, general_tiles, hopper_tiles, short_tiles
 from .tasks import HEADER, RECORD, plan_kernel
 
 MAX_HEAD_SIZE = 256
@@ -109,7 +112,6 @@ def _general_settings(
     task: str,
     half: bool,
     hopper: bool,
-    traced: bool,
     align: int,
     tma: bool,
     rounded: bool,
@@ -122,7 +124,7 @@ def _general_settings(
     # Narrow heads share a program, and with it the work on the bias.
     shared = tuned and config.BIASED and task != "dkv"
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
-    tiles = general_tiles(task, group * width, half, tuned, config.BIASED, traced)
+    tiles = general_tiles(task, group * width, half, tuned, config.BIASED)
     settings = for_kernel(
         config,
         QUERIES=tiles.queries,
@@ -178,7 +180,8 @@ class _Problem:
             return
         can_share = rows.query_offsets is None
         if COMPILE_AHEAD:
-            dtypes = [None if x is None else x.dtype for x in (self.q, *rows[:4])]
+            tensors = (self.q, rows.offsets, rows.query_offsets, rows.num_targets, rows.spans)
+            dtypes = [None if x is None else x.dtype for x in tensors]
             kind = (self.config, self.weighing.alpha, backward, self.q.get_device(), *dtypes)
             if kind not in _compiled and len(_compiled) < _MOST_KINDS:
                 run(can_share, self.suits_hopper(*others))
@@ -223,7 +226,7 @@ class _Problem:
         """Record the tasks of `config`'s pass."""
         size = HEADER.value + slots.count * RECORD.value
         plan = Plan(self.q.new_empty(size, dtype=torch.int32), slots.count)
-        programs = min(max(slots.count, 1), 64 * processors(self.q))
+        programs = smaller(larger(slots.count, 1), 64 * processors(self.q))
         options = dict(num_warps=1, launch_pdl=seen_by is not _NO_PLAN and bool(config.CONSUMERS))
         plan_kernel(programs, self.rows, slots, plan, seen_by, spoilt, C=config, **options)
         return plan
@@ -233,34 +236,55 @@ class _Problem:
         task: str,
         kernel: Launcher,
         groups: tuple[Any, ...],
-        tensors: tuple[Tensor, ...],
         only_if: Tensor | None = None,
+        rounded: bool = False,
+        **others: Tensor,
     ) -> None:
-        """Launch one pass. Its `tensors` follow q, k and v; `groups` come before the weighing."""
-        config, tensors = self.config, (self.q, self.k, self.v, *tensors)
-        operands, align = _operands(*tensors)
-        in_loop = (0, 3) if task == "dkv" else (1, 2)  # q and the gradient, or k and v
-        described = range(len(tensors)) if _holds_by_tma(config) else in_loop
+        """Launch one pass. Its `others` follow q, k and v; `groups` come before the weighing."""
+        config, tensors = self.config, dict(q=self.q, k=self.k, v=self.v, **others)
+        found, align = _operands(*tensors.values())
+        operands = dict(zip(tensors, found, strict=True))
+        in_loop = ("q", "grad") if task == "dkv" else ("k", "v")
+        described = tensors if _holds_by_tma(config) else in_loop
         # A forward that Hopper's kernel leaves to this one is too small to repay descriptors.
         small = task == "out" and not config.BIASED and config.ASM and 64 <= self.width <= 128
-        tma = self.half and not small and suits_tma(*(tensors[n] for n in described))
-        rounded = task == "dq" and groups[-1].unit is None
+        tma = self.half and not small and suits_tma(*(tensors[name] for name in described))
         held, streamed, programs, constants = _general_settings(
-            config, task, self.half, is_hopper(self.q), self.traced, align, tma, rounded
+            config, task, self.half, is_hopper(self.q), align, tma, rounded
         )
-        for n in described if tma else ():
-            block = (streamed if n in in_loop else held, max(power_of_two(tensors[n].shape[2]), 16))
-            operands[n] = Operand(row_descriptor(tensors[n], *block), *operands[n][1:])
+        for name in described if tma else ():
+            tensor, lines = tensors[name], streamed if name in in_loop else held
+            descriptor = row_descriptor(tensor, lines, max(power_of_two(tensor.shape[2]), 16))
+            operands[name] = Operand(descriptor, operands[name].item, operands[name].head)
         slots = self.slots(task, held)
         programs *= slots.count
         # Where most or all of the slots may be idle, each program takes several.
         if only_if is not None:
             slots = slots._replace(limit=only_if, limit_at=0)
-            programs = min(programs, 2 * processors(self.q))
+            programs = smaller(programs, 2 * processors(self.q))
         elif self.long_rows is not None:
             programs = min(programs, 8 * processors(self.q))
         bare = (self.k, self.v) if task == "out" else ()
-        kernel(programs, self.rows, slots, *groups, self.weighing, *operands, *bare, **constants)
+        arguments = (self.rows, slots, *groups, self.weighing, *operands.values(), *bare)
+        kernel(programs, *arguments, **constants)
+
+    def suits_plan(self) -> bool:
+        """A package serves large batches too. `torch.compile` traces only small ones."""
+        if not (self.traced and torch.compiler.is_exporting()) or self.config.BIASED:
+            return False
+        return self.half and 64 <= self.width <= 128 and is_hopper(self.q)
+
+    def by_plan(self, out: Tensor, spoilt: Tensor) -> None:
+        tiles, (operands, align) = PLANNED_TILES, _operands(self.q, self.k, self.v, out)
+        config = for_kernel(self.config, QUERIES=tiles.queries, KEYS=tiles.keys, ALIGN=align)
+        plan = self.plan(self.slots("out", tiles.queries), config, spoilt=spoilt)
+        planned_kernel(
+            plan.count * self.config.HEADS,
+            *(plan, self.rows, self.tables, self.weighing, *operands, spoilt),
+            C=config,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
 
     def plan_hopper(
         self, task: str, seen_by: Plan = _NO_PLAN, spoilt: Tensor | None = None
@@ -309,18 +333,20 @@ def forward(
     out: Tensor, log_sums: Tensor | None, q: Tensor, k: Tensor, v: Tensor, spec: Spec
 ) -> None:
     problem = _Problem(q, k, v, spec, log_sums)
+    starts = spec.offsets if spec.query_offsets is None else spec.query_offsets
 
     def run(share: bool, on_hopper: bool) -> None:
         if share:
             problem.share_tiles(None, out, None, None)
         spoilt = None
         if on_hopper:
-            spoilt = (spec.offsets if spec.query_offsets is None else spec.query_offsets).new_empty(
-                1
-            )
+            spoilt = starts.new_empty(1)
             planned = problem.plan_hopper("out", spoilt=spoilt)
             problem.on_hopper("out", planned, (problem.q,), (problem.k, problem.v), (out,), spoilt)
-        problem.general("out", forward_kernel, (problem.tables,), (out,), only_if=spoilt)
+        elif problem.suits_plan():
+            spoilt = starts.new_empty(1)
+            problem.by_plan(out, spoilt)
+        problem.general("out", forward_kernel, (problem.tables,), only_if=spoilt, out=out)
 
     problem.choose(run, False, out)
 
@@ -363,9 +389,11 @@ def backward(
                 problem.slots("dq", _PLANNED),
                 for_kernel(config, QUERIES=_PLANNED, KEYS=_PLANNED, PASS="dq"),
             )
-        problem.general("dkv", key_kernel, (seen_by, tables), (grad, dk, dv))
+        problem.general("dkv", key_kernel, (seen_by, tables), grad=grad, dk=dk, dv=dv)
         sums = bias_grad.new_sums(tables, grad, v) if config.BIASED else bias_grad.NO_SUMS
-        problem.general("dq", query_kernel, (tables, sums), (grad, dq))
+        problem.general(
+            "dq", query_kernel, (tables, sums), rounded=sums.unit is None, grad=grad, dq=dq
+        )
         if config.BIASED:
             bias_grad.fold(sums, position, time, 0.5 * spec.scale)
 

@@ -21,6 +21,7 @@ class HopperTiles(NamedTuple):
 
 
 CONSUMER_LINES = 64  # Of the held tile: the height of one of Hopper's products
+PLANNED_TILES = Tiles(CONSUMER_LINES, 64, 4, 3)
 _THREE_PROGRAMS, _FOUR_PROGRAMS = 168, 128  # The registers at which so many fit a multiprocessor
 # By pass, the width of a program's heads together, and bias. Triton waits for each product before
 # it goes on, so these are small enough for several programs to share a multiprocessor.
@@ -59,9 +60,7 @@ def hopper_tiles(task: str, config: Config) -> HopperTiles:
     return _SPECIALIZED_SOFTMAX.get(key, _SPECIALIZED[key]) if config.SOFTMAX else _SPECIALIZED[key]
 
 
-def general_tiles(
-    task: str, width: int, half: bool, hopper: bool, biased: bool, traced: bool
-) -> Tiles:
+def general_tiles(task: str, width: int, half: bool, hopper: bool, biased: bool) -> Tiles:
     if not half:
         # Sides stay below 64. From there Hopper's products take the split operands from registers
         # that the loop keeps, which ptxas 12.8 overwrites.
@@ -70,8 +69,6 @@ def general_tiles(
         return Tiles(16, 32, 2, 2) if task == "dkv" else Tiles(32, 16, 2, 2)
     if not hopper:
         return Tiles(64, 64, 4, 2) if width <= 64 else Tiles(32, 32, 4, 2 if width <= 128 else 1)
-    if traced and (task, width, biased) == ("out", 128, False):  # There it takes large batches too.
-        return Tiles(128, 64, 8, 3)
     if width <= 128:
         return _ON_HOPPER[task, max(width, 64), biased]
     if task == "dkv":
