@@ -167,12 +167,12 @@ class Pool:
         )
 
     def _plan(self, request: Request, total: int, rows: int, width: int) -> Tensor:
-        """The `_sections` for a request, padded to these sizes. Its own offsets are left out."""
+        """The `_sections` for a request, padded to these sizes. Its inner offsets are left out."""
         staged, batch = self._staging(3 * (rows + 2 & -2) + rows * width), len(request.histories)
         plan = staged.numpy()
         plan.fill(0)
         offsets, cached, lengths, table = _sections(plan, rows)
-        offsets[batch + 1 :] = total
+        offsets[batch], offsets[batch + 1 :] = request.values.shape[0], total
         lengths[:batch] = [history.length for history in request.histories]
         held = (history.length - history.dropped for history in request.histories)
         cached[: batch + 1] = list(itertools.accumulate(held, initial=0))
@@ -231,7 +231,8 @@ class Pool:
             self._buffers[form], self._graphs[key] = buffers, _Graph(buffers, plan, replay)
         (buffers, plan, replay), count = self._graphs[key], values.shape[0]
         plan.copy_(staged, non_blocking=True)
-        plan[: batch + 1].copy_(request.offsets)
+        if batch > 1:
+            plan[: batch + 1].copy_(request.offsets)
         for padded, given in zip(buffers.inputs, (values, *request.times), strict=True):
             padded[:count].copy_(given)
         replay()
