@@ -14,6 +14,7 @@ PEAK_BYTES = 3.0e12  # Per second, as measured on an H100
 PEAK_FLOPS = 790e12
 WALL_CALLS, WALL_ROUNDS = 300, 9
 ROUND = 0.03  # Seconds that a round of calls should last
+LONG, REST = 500, 0.05  # Microseconds, and seconds
 CYCLES = 2000  # In a microsecond, at most
 
 
@@ -44,7 +45,15 @@ def device_time(call: Call) -> float:
     """The time between events around a call, with a cold cache. It includes waits for the host."""
     from triton.testing import do_bench
 
-    return 1e3 * do_bench(call, warmup=10, rep=50, return_mode="median")
+    def measure() -> float:
+        return 1e3 * do_bench(call, warmup=10, rep=50, return_mode="median")
+
+    rounds = [measure()]
+    # Long calls take the GPU to its power limit, where its clock wanders. Each round starts rested.
+    while rounds[0] >= LONG and len(rounds) < 3:
+        time.sleep(REST)
+        rounds.append(measure())
+    return statistics.median(rounds)
 
 
 def syncs(call: Call) -> bool:
