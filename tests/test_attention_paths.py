@@ -112,7 +112,7 @@ def test_no_path_compiles_after_the_first_call(monkeypatch):
 @pytest.mark.parametrize("extras", [(), BIAS], ids=["plain", "biased"])
 def test_an_unknown_triton_takes_the_plain_path(extras, paths, monkeypatch):
     paths(large=True)
-    for name in ("launch.KNOWN_TRITON", "attention.passes.KNOWN_TRITON"):
+    for name in ("launch.KNOWN_TRITON", "attention.settings.KNOWN_TRITON"):
         monkeypatch.setattr(f"jagged.ops._triton.{name}", False)
     monkeypatch.setattr("jagged.ops._triton.attention.passes._gluon_modules", None)
     check(attention_case("plain", extras), Kernel.TRITON, Batch([150, 3], (64,), torch.float16))

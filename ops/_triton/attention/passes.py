@@ -7,7 +7,7 @@ In a package, `planned_kernel` stands in for Hopper's.
 """
 
 import functools
-import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,36 +19,25 @@ from ..._core.backend import interpreting
 from ..._core.checks import is_traced
 from ..._core.sizes import larger, smaller
 from ..._core.tensors import contiguous
-from ..launch import (
-    KNOWN_TRITON,
-    Launcher,
-    alignment,
-    cdiv,
-    dot_precision,
-    is_hopper,
-    power_of_two,
-    processors,
-)
+from ..ahead import compiling_together
+from ..launch import Launcher, alignment, cdiv, is_hopper, power_of_two, processors
 from ..tiles import row_descriptor, suits_tma, unit_step
 from . import bias, bias_grad, short
 from .kernels import forward_kernel, key_kernel, means_kernel, query_kernel
 from .operands import Config, Operand, Plan, Rows, Slots, Weighing, for_kernel
 from .planned import planned_kernel
-from .sizes import CONSUMER_LINES, PLANNED_TILES, general_tiles, hopper_tiles, short_tiles
+from .settings import configure, general_settings, holds_by_tma, hopper_settings
+from .sizes import CONSUMER_LINES, PLANNED_TILES, hopper_tiles, short_tiles
 from .tasks import HEADER, RECORD, plan_kernel
 
-MAX_HEAD_SIZE = 256
 # Rows share tiles when there are this many, and their mean length is below that.
 MANY_ROWS, SHORT_MEAN = 512, 48
 LARGE = 2**16  # Queries times heads, from which a forward repays Hopper's kernel its extra launches
 COMPILE_AHEAD = not interpreting()
-_INTERPRETED = interpreting()
 _NO_PLAN = Plan(None, 0)
 _NOTES_BLOCK, _PLANNED = 512, CONSUMER_LINES
 _MOST_KINDS = 1024
 _compiled: set[tuple[Any, ...]] = set()
-
-_config = functools.cache(Config)
 
 
 @functools.cache
@@ -70,82 +59,6 @@ def _operands(*tensors: Tensor | None) -> tuple[list[Operand], int]:
     return operands, alignment(*strides)
 
 
-def configure(
-    q: Tensor, v: Tensor, causal: bool, plain: bool, softmax: bool, biased: bool
-) -> Config:
-    """The settings that do not depend on a kernel's tiles."""
-    heads, dqk, dv = int(q.shape[1]), int(q.shape[2]), int(v.shape[2])
-    if max(dqk, dv) > MAX_HEAD_SIZE:
-        raise ValueError(
-            f"Triton's attention takes head sizes up to {MAX_HEAD_SIZE}, got {max(dqk, dv)}; "
-            "use more heads, or kernel=Kernel.PYTORCH"
-        )
-    half, precision = q.dtype != torch.float32, dot_precision(q.dtype)
-    if not half and precision == "ieee" and max(dqk, dv) <= 128:
-        # Three TF32 products are as accurate as one in float32, and faster.
-        precision = "tf32x3"
-    return _config(
-        *(heads, dqk, dv),
-        *(max(power_of_two(size), 16) for size in (dqk, dv)),
-        CAUSAL=causal,
-        PLAIN=plain,
-        SOFTMAX=softmax,
-        BIASED=biased,
-        PRECISION=precision,
-        FAST=half and not _INTERPRETED,
-        ASM=KNOWN_TRITON and not _INTERPRETED,
-    )
-
-
-def _holds_by_tma(config: Config) -> bool:
-    """Whether the tiles outside the loop move by TMA too.
-
-    Triton waits for each in turn, which the bias' slower programs feel, and wide heads leave no
-    shared memory for them.
-    """
-    return not config.BIASED and max(config.WIDE_QK, config.WIDE_V) <= 128
-
-
-@functools.cache
-def _general_settings(
-    config: Config,
-    task: str,
-    half: bool,
-    hopper: bool,
-    align: int,
-    tma: bool,
-    rounded: bool,
-) -> tuple[int, int, int, dict[str, Any]]:
-    """The lines of the held and the streamed tile, the programs for each slot, and the constants.
-
-    `rounded` says that the terms of the time table's gradient may be rounded to 16 bits.
-    """
-    tuned, width = half and hopper, max(config.WIDE_QK, config.WIDE_V)
-    # Narrow heads share a program, and with it the work on the bias.
-    shared = tuned and config.BIASED and task != "dkv"
-    group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
-    tiles = general_tiles(task, group * width, half, tuned, config.BIASED)
-    settings = for_kernel(
-        config,
-        QUERIES=tiles.queries,
-        KEYS=tiles.keys,
-        PLANNED=_PLANNED,
-        ALIGN=align,
-        TMA=tma,
-        HELD_TMA=tma and _holds_by_tma(config),
-        GROUP=group,
-        HOPPER=hopper,
-        BY_WARP=rounded and shared and config.ASM and tiles.queries == 16 * tiles.warps,
-    )
-    constants = dict(
-        C=settings, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers
-    )
-    if task == "out":
-        constants["GUARDED"] = for_kernel(settings, KEYS=16, TMA=False, GROUP=1, ASM=False)
-    held, streamed = (tiles.keys, tiles.queries) if task == "dkv" else (tiles.queries, tiles.keys)
-    return held, streamed, config.HEADS // group, constants
-
-
 class _Problem:
     """The arguments that the passes over one attention share."""
 
@@ -165,6 +78,7 @@ class _Problem:
         self.traced = is_traced(q)
         self.width = max(self.config.WIDE_QK, self.config.WIDE_V)
         self.long_rows: Tensor | None = None  # `Slots.starts`, once short rows have run apart
+        self.launch: Callable[..., None] = operator.call
 
     def suits_hopper(self, *others: Tensor) -> bool:
         config = self.config
@@ -184,6 +98,9 @@ class _Problem:
             dtypes = [None if x is None else x.dtype for x in tensors]
             kind = (self.config, self.weighing.alpha, backward, self.q.get_device(), *dtypes)
             if kind not in _compiled and len(_compiled) < _MOST_KINDS:
+                with compiling_together() as self.launch:
+                    run(can_share, self.suits_hopper(*others))
+                self.launch = operator.call
                 run(can_share, self.suits_hopper(*others))
                 _compiled.add(kind)
                 self.long_rows = None
@@ -196,11 +113,12 @@ class _Problem:
         rows, offsets = self.rows, self.rows.offsets
         notes, sizes = offsets.new_empty(rows.keys, dtype=torch.int32), torch.empty_like(offsets)
         blocks = cdiv(max(rows.keys, rows.batch + 1), _NOTES_BLOCK)
-        short.notes_kernel(blocks, rows, notes, sizes, BLOCK=_NOTES_BLOCK)
+        self.launch(short.notes_kernel, blocks, rows, notes, sizes, BLOCK=_NOTES_BLOCK)
         self.long_rows = sizes.cumsum_(0)
         tiles = short_tiles(grad is not None, self.config, self.half)
         operands, align = _operands(self.q, self.k, self.v, grad, *results)
-        short.short_kernel(
+        self.launch(
+            short.short_kernel,
             cdiv(rows.keys, tiles.queries) * self.heads,
             *(rows, notes, self.weighing, *operands),
             C=for_kernel(self.config, QUERIES=tiles.queries, KEYS=tiles.keys, ALIGN=align),
@@ -228,7 +146,8 @@ class _Problem:
         plan = Plan(self.q.new_empty(size, dtype=torch.int32), slots.count)
         programs = smaller(larger(slots.count, 1), 64 * processors(self.q))
         options = dict(num_warps=1, launch_pdl=seen_by is not _NO_PLAN and bool(config.CONSUMERS))
-        plan_kernel(programs, self.rows, slots, plan, seen_by, spoilt, C=config, **options)
+        arguments = (self.rows, slots, plan, seen_by, spoilt)
+        self.launch(plan_kernel, programs, *arguments, C=config, **options)
         return plan
 
     def general(
@@ -245,11 +164,11 @@ class _Problem:
         found, align = _operands(*tensors.values())
         operands = dict(zip(tensors, found, strict=True))
         in_loop = ("q", "grad") if task == "dkv" else ("k", "v")
-        described = tensors if _holds_by_tma(config) else in_loop
+        described = tensors if holds_by_tma(config) else in_loop
         # A forward that Hopper's kernel leaves to this one is too small to repay descriptors.
         small = task == "out" and not config.BIASED and config.ASM and 64 <= self.width <= 128
         tma = self.half and not small and suits_tma(*(tensors[name] for name in described))
-        held, streamed, programs, constants = _general_settings(
+        held, streamed, programs, constants = general_settings(
             config, task, self.half, is_hopper(self.q), align, tma, rounded
         )
         for name in described if tma else ():
@@ -266,7 +185,7 @@ class _Problem:
             programs = min(programs, 8 * processors(self.q))
         bare = (self.k, self.v) if task == "out" else ()
         arguments = (self.rows, slots, *groups, self.weighing, *operands.values(), *bare)
-        kernel(programs, *arguments, **constants)
+        self.launch(kernel, programs, *arguments, **constants)
 
     def suits_plan(self) -> bool:
         """A package serves large batches too. `torch.compile` traces only small ones."""
@@ -289,23 +208,9 @@ class _Problem:
     def plan_hopper(
         self, task: str, seen_by: Plan = _NO_PLAN, spoilt: Tensor | None = None
     ) -> tuple[Plan, Config]:
-        tiles, alpha = hopper_tiles(task, self.config), self.weighing.alpha
-        held = CONSUMER_LINES * tiles.consumers
-        exact = (
-            self.q.dtype == torch.bfloat16 and math.frexp(alpha)[0] == 0.5 and 2**-8 < alpha <= 2
-        )
-        config = for_kernel(
-            self.config,
-            QUERIES=tiles.streamed if task == "dkv" else held,
-            KEYS=held if task == "dkv" else tiles.streamed,
-            PLANNED=CONSUMER_LINES * hopper_tiles("dq", self.config).consumers,
-            PASS=task,
-            CONSUMERS=tiles.consumers,
-            RING=tiles.ring,
-            DEPTH=tiles.depth,
-            PRESCALED=exact and not self.config.SOFTMAX,
-        )
-        return self.plan(self.slots(task, held), config, seen_by, spoilt), config
+        config = hopper_settings(self.config, task, self.q.dtype, self.weighing.alpha)
+        slots = self.slots(task, hopper_tiles(task, self.config).consumers * CONSUMER_LINES)
+        return self.plan(slots, config, seen_by, spoilt), config
 
     def on_hopper(
         self,
@@ -320,7 +225,8 @@ class _Problem:
         plan, config = planned
         sides = ((held, CONSUMER_LINES), (streamed, tiles.streamed), (results, CONSUMER_LINES))
         pairs = (pipeline.describe_pair(tensors, lines, self.width) for tensors, lines in sides)
-        hopper.hopper_kernel(
+        self.launch(
+            hopper.hopper_kernel,
             min(max(plan.count, 1) * self.heads, processors(self.q)),
             *(plan, self.rows, self.weighing, *pairs, spoilt),
             C=config,
@@ -391,9 +297,8 @@ def backward(
             )
         problem.general("dkv", key_kernel, (seen_by, tables), grad=grad, dk=dk, dv=dv)
         sums = bias_grad.new_sums(tables, grad, v) if config.BIASED else bias_grad.NO_SUMS
-        problem.general(
-            "dq", query_kernel, (tables, sums), rounded=sums.unit is None, grad=grad, dq=dq
-        )
+        rounded = sums.unit is None
+        problem.general("dq", query_kernel, (tables, sums), rounded=rounded, grad=grad, dq=dq)
         if config.BIASED:
             bias_grad.fold(sums, position, time, 0.5 * spec.scale)
 

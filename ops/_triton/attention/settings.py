@@ -1,0 +1,109 @@
+"""The compile-time settings of attention's kernels, for a call and a pass."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.backend import interpreting
+from ..launch import KNOWN_TRITON, dot_precision, power_of_two
+from .operands import Config, for_kernel
+from .sizes import CONSUMER_LINES, general_tiles, hopper_tiles
+
+MAX_HEAD_SIZE = 256
+_INTERPRETED = interpreting()
+_config = functools.cache(Config)
+
+
+def configure(
+    q: Tensor, v: Tensor, causal: bool, plain: bool, softmax: bool, biased: bool
+) -> Config:
+    """The settings that do not depend on a kernel's tiles."""
+    heads, dqk, dv = int(q.shape[1]), int(q.shape[2]), int(v.shape[2])
+    if max(dqk, dv) > MAX_HEAD_SIZE:
+        raise ValueError(
+            f"Triton's attention takes head sizes up to {MAX_HEAD_SIZE}, got {max(dqk, dv)}; "
+            "use more heads, or kernel=Kernel.PYTORCH"
+        )
+    half, precision = q.dtype != torch.float32, dot_precision(q.dtype)
+    if not half and precision == "ieee" and max(dqk, dv) <= 128:
+        # Three TF32 products are as accurate as one in float32, and faster.
+        precision = "tf32x3"
+    return _config(
+        *(heads, dqk, dv),
+        *(max(power_of_two(size), 16) for size in (dqk, dv)),
+        CAUSAL=causal,
+        PLAIN=plain,
+        SOFTMAX=softmax,
+        BIASED=biased,
+        PRECISION=precision,
+        FAST=half and not _INTERPRETED,
+        ASM=KNOWN_TRITON and not _INTERPRETED,
+    )
+
+
+def holds_by_tma(config: Config) -> bool:
+    """Whether the tiles outside the loop move by TMA too.
+
+    Triton waits for each in turn, which the bias' slower programs feel, and wide heads leave no
+    shared memory for them.
+    """
+    return not config.BIASED and max(config.WIDE_QK, config.WIDE_V) <= 128
+
+
+class GeneralSettings(NamedTuple):
+    held: int  # The lines of the two tiles
+    streamed: int
+    programs: int  # For each slot
+    constants: dict[str, Any]
+
+
+@functools.cache
+def general_settings(
+    config: Config, task: str, half: bool, hopper: bool, align: int, tma: bool, rounded: bool
+) -> GeneralSettings:
+    """`rounded` says that the terms of the time table's gradient may be rounded to 16 bits."""
+    tuned, width = half and hopper, max(config.WIDE_QK, config.WIDE_V)
+    # Narrow heads share a program, and with it the work on the bias.
+    shared = tuned and config.BIASED and task != "dkv"
+    group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
+    tiles = general_tiles(task, group * width, half, tuned, config.BIASED)
+    settings = for_kernel(
+        config,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        PLANNED=CONSUMER_LINES,
+        ALIGN=align,
+        TMA=tma,
+        HELD_TMA=tma and holds_by_tma(config),
+        GROUP=group,
+        HOPPER=hopper,
+        BY_WARP=rounded and shared and config.ASM and tiles.queries == 16 * tiles.warps,
+    )
+    constants = dict(
+        C=settings, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers
+    )
+    if task == "out":
+        constants["GUARDED"] = for_kernel(settings, KEYS=16, TMA=False, GROUP=1, ASM=False)
+    held, streamed = (tiles.keys, tiles.queries) if task == "dkv" else (tiles.queries, tiles.keys)
+    return GeneralSettings(held, streamed, config.HEADS // group, constants)
+
+
+@functools.lru_cache(maxsize=1024)
+def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float) -> Config:
+    tiles = hopper_tiles(task, config)
+    held = CONSUMER_LINES * tiles.consumers
+    exact = dtype == torch.bfloat16 and math.frexp(alpha)[0] == 0.5 and 2**-8 < alpha <= 2
+    return for_kernel(
+        config,
+        QUERIES=tiles.streamed if task == "dkv" else held,
+        KEYS=held if task == "dkv" else tiles.streamed,
+        PLANNED=CONSUMER_LINES * hopper_tiles("dq", config).consumers,
+        PASS=task,
+        CONSUMERS=tiles.consumers,
+        RING=tiles.ring,
+        DEPTH=tiles.depth,
+        PRESCALED=exact and not config.SOFTMAX,
+    )
