@@ -97,10 +97,11 @@ class Concat(NamedTuple):
     def _outputs(self) -> tuple[Tensor, Tensor, Rows, Rows]:
         left, right = self.values_left, self.values_right
         names, left_rows, right_rows, batch = _check_sides(self, left)
-        if not left.ndim or not right.ndim:
+        shape, other_shape = left.shape, right.shape
+        if not shape or not other_shape:
             checks.check_shape(names[0].values, left, "total", "...")
             checks.check_shape(names[1].values, right, "total", "...")
-        (total_left, *dims), (total_right, *other_dims) = left.shape, right.shape
+        (total_left, *dims), (total_right, *other_dims) = shape, other_shape
         if dims != other_dims:
             checks.check_shape(names[1].values, right, "total", *dims)
         checks.check_device(names[1].values, right, left)
@@ -168,13 +169,12 @@ class Split(NamedTuple):
 
     def _check(self) -> tuple[tuple[_Names, _Names], Rows, Rows, int, int | None]:
         """Return the sides' names and rows, the batch size, and the left total if it is known."""
-        checks.check_shape("values", self.values, "total", "...")
+        total = checks.check_shape("values", self.values, "total", "...")[0]
         if self.offsets_left is None and self.offsets_right is None:
             raise ValueError("offsets_left or offsets_right must be given, got None for both")
         names, left_rows, right_rows, batch = _check_sides(self, self.values)
         assert batch is not None
-        total, total_left = self.values.shape[0], self.total_len_left
-        total_right = self.total_len_right
+        total_left, total_right = self.total_len_left, self.total_len_right
         checks.check_count("total_len_left", total_left)
         checks.check_count("total_len_right", total_right)
         if total_left is None and not isinstance(left_rows, Tensor):

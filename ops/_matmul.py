@@ -19,27 +19,33 @@ class Bmm(NamedTuple):
     bias: Tensor | None
     kernel: str
 
-    def fake(self) -> Tensor:
-        values, dense = self.values, self.dense
+    def _check(self) -> tuple[int, int, int]:
+        """Return the numbers of rows, of items and of the result's columns."""
+        values, dense, bias = self.values, self.dense, self.bias
         checks.check_floating("values", values)
-        checks.check_shape("values", values, "total", "K")
-        batch = checks.check_offsets("offsets", self.offsets, values)
-        checks.check_shape("dense", dense, batch, values.shape[1], "N")
+        total, k = checks.check_shape("values", values, "total", "K")
+        rows = checks.check_offsets("offsets", self.offsets, values)
+        batch, _, n = checks.check_shape("dense", dense, rows, k, "N")
         checks.check_dtype("dense", dense, values)
-        if self.bias is not None:
-            checks.check_floating("bias", self.bias)
-            checks.check_shape("bias", self.bias, batch, dense.shape[2])
-            checks.check_device("bias", self.bias, values)
-        return values.new_empty(values.shape[0], dense.shape[2])
+        if bias is not None:
+            checks.check_floating("bias", bias)
+            checks.check_shape("bias", bias, rows, n)
+            checks.check_device("bias", bias, values)
+        return batch, total, n
+
+    def fake(self) -> Tensor:
+        _, total, n = self._check()
+        return self.values.new_empty(total, n)
 
     def run(self) -> Tensor:
-        out, bias = self.fake(), self.bias
-        checks.verify_offsets("offsets", self.offsets, self.values.shape[0])
+        (batch, total, n), values, bias = self._check(), self.values, self.bias
+        out = values.new_empty(total, n)
+        checks.verify_offsets("offsets", self.offsets, total)
         backend = _MATMUL.choose(self.kernel, out)
         if bias is not None and bias.dtype != out.dtype:
             bias = bias.to(out.dtype)
-        if not checks.any_empty(out) and not checks.known(self.dense.shape[0] == 0):
-            backend.bmm(out, self.values, self.offsets.contiguous(), self.dense, bias)
+        if not checks.known(total * n == 0) and not checks.known(batch == 0):
+            backend.bmm(out, values, self.offsets.contiguous(), self.dense, bias)
         return out
 
     def save(self, output: Tensor) -> Saved:

@@ -51,15 +51,16 @@ class Resize(NamedTuple):
     side: str
     kernel: str
 
-    def _new(self, total: int) -> Tensor:
+    def _new(self, total: int, batch: int | None = None) -> Tensor:
+        """The empty result. `batch` comes from a check of the source's offsets, if one was made."""
         values = self.values
         _is_left(self.side)
         checks.check_count("total", total)
         if self.offsets is None:
-            checks.check_shape("values", values, "B", "length", "...")
-            batch, dims = values.shape[0], values.shape[2:]
+            batch, _, *dims = checks.check_shape("values", values, "B", "length", "...")
         else:
-            batch, dims = checks.check_jagged(values, self.offsets), values.shape[1:]
+            batch = checks.check_jagged(values, self.offsets) if batch is None else batch
+            _, *dims = values.shape
         if self.target is None:
             return values.new_empty(batch, total, *dims)
         checks.check_offsets("target", self.target, values, batch)
@@ -70,14 +71,14 @@ class Resize(NamedTuple):
 
     def run(self) -> Tensor:
         values, offsets, target, total = self.values, self.offsets, self.target, self.total
+        batch = None if offsets is None else checks.check_jagged(values, offsets)
         if offsets is not None:
-            checks.check_jagged(values, offsets)
             checks.verify_offsets("offsets", offsets, values.shape[0])
         if target is not None:
             total = checks.read_total(target, total)
         if total is None:
             raise ValueError("total must be given for a dense result, got None")
-        out = self._new(total)
+        out = self._new(total, batch)
         backend = COPY.choose(self.kernel, values)
         backend.resize(out, target, values, offsets, self.side == "left", 0)
         return out

@@ -25,14 +25,15 @@ def check_reduction(reduction: str, name: str, values: Tensor, known: Sequence[s
     """Check that `reduction` is a `known` one that suits `values`; return its result's dtype."""
     if reduction not in known:
         raise ValueError(f"reduction must be one of {', '.join(known)}, got {reduction!r}")
-    if values.is_complex() and reduction != "logsumexp":
+    dtype = values.dtype
+    if dtype.is_complex and reduction != "logsumexp":
         if reduction in ("max", "min"):
-            raise TypeError(f"{name} must be real to have an order, got {values.dtype}")
-    elif values.is_floating_point() or reduction in ("mean", "logsumexp"):
+            raise TypeError(f"{name} must be real to have an order, got {dtype}")
+    elif dtype.is_floating_point or reduction in ("mean", "logsumexp"):
         checks.check_floating(name, values)
     elif reduction == "sum":
         return torch.int64
-    return values.dtype
+    return dtype
 
 
 def rewrite_rows(fill: Callable[..., None], out: Tensor, values: Tensor, offsets: Tensor) -> Tensor:
@@ -49,20 +50,25 @@ class ReduceRows(NamedTuple):
     reduction: str
     kernel: str
 
-    def fake(self) -> Tensor:
+    def _check(self) -> tuple[int, torch.dtype]:
         batch = checks.check_jagged(self.values, self.offsets)
-        dtype = check_reduction(self.reduction, "values", self.values, _REDUCTIONS)
+        return batch, check_reduction(self.reduction, "values", self.values, _REDUCTIONS)
+
+    def fake(self) -> Tensor:
+        batch, dtype = self._check()
         return self.values.new_empty(batch, *self.values.shape[1:], dtype=dtype)
 
     def run(self) -> Tensor:
-        out, values, offsets = self.fake(), self.values, self.offsets
-        checks.verify_offsets("offsets", offsets, values.shape[0])
-        backend = (REDUCE if self.reduction in ("sum", "mean") else SCATTER).choose(
-            self.kernel, values
-        )
+        values, offsets, reduction = self.values, self.offsets, self.reduction
+        (batch, dtype), (total, *dims) = self._check(), values.shape
+        out = lines = values.new_empty(batch, *dims, dtype=dtype)
+        checks.verify_offsets("offsets", offsets, total)
+        backend = (REDUCE if reduction in ("sum", "mean") else SCATTER).choose(self.kernel, values)
         if checks.any_empty(values, out):
-            return out.fill_(-torch.inf) if self.reduction == "logsumexp" else out.zero_()
-        backend.reduce_rows(as_matrix(out), as_matrix(values), offsets.contiguous(), self.reduction)
+            return out.fill_(-torch.inf) if reduction == "logsumexp" else out.zero_()
+        if len(dims) != 1:
+            lines, values = as_matrix(out), as_matrix(values)
+        backend.reduce_rows(lines, values, offsets.contiguous(), reduction)
         return out
 
     def save(self, output: Tensor) -> Saved:

@@ -1,6 +1,7 @@
 """Connects an operator's `save` and `backward`, which speak in names, to autograd's positions."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,16 @@ from torch.autograd import forward_ad
 from .backend import backward_kernel
 from .schema import Schema
 
+_PLAIN = {type(None), bool, int, float, str}  # Quicker to tell than that they are not tensors
 Saved = dict[str, Any]
 Gradients = dict[str, Tensor | None]
+
+
+def picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function that gives a tuple's entries at `places`, without a loop in Python."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def hooks(
@@ -20,6 +29,11 @@ def hooks(
     """The `setup_context` and the `backward` that `torch.library.register_autograd` takes."""
     places, kernel = schema.places, schema.places.get("kernel")
     tensor_places = [places[p.name] for p in schema.parameters if p.kind == "Tensor"]
+    plain_places = [place for place in places.values() if place not in (*tensor_places, kernel)]
+    # A whole call is kept as its tensors, its plain arguments and last its kernel.
+    kept_order = [*tensor_places, *plain_places, kernel]
+    tensors_of, plain_of = picker(tensor_places), picker(plain_places)
+    in_order = picker([kept_order.index(place) for place in places.values()])
     save, differentiate = getattr(kind, "save", None), getattr(kind, "backward", None)
     taken = [*inspect.signature(differentiate).parameters] if differentiate else []
     wanted = taken[differentiable or schema.results :]  # After the gradients
@@ -38,44 +52,39 @@ def hooks(
             saved.setdefault(name, inputs[place])
         names, tensors = [], []
         for name, value in saved.items():
-            if isinstance(value, Tensor):
+            if type(value) not in _PLAIN and isinstance(value, Tensor):
                 names.append(name)
                 tensors.append(value)
                 saved[name] = None
+        request = None if kernel is None else backward_kernel(inputs[kernel])
         if whole:
-            saved["call"] = rest = list(inputs)
-            for place in tensor_places:
-                tensors.append(rest[place])
-                rest[place] = None
-            if kernel is not None:
-                rest[kernel] = backward_kernel(rest[kernel])
-        elif kernel is not None:
-            saved["kernel"] = backward_kernel(inputs[kernel])
+            saved["call"] = (*plain_of(inputs), request)
+            tensors += tensors_of(inputs)
+        elif request is not None:
+            saved["kernel"] = request
         ctx.save_for_backward(*tensors)
         ctx.kept = saved, names
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        results: list[Tensor | None] = [None] * len(needed)
+        count = len(needed)
+        results: list[Tensor | None] = [None] * count
         if differentiable is not None:
             grads = grads[:differentiable]
             if not grads or grads[0] is None:
                 return tuple(results)
         if differentiate is None:
             raise NotImplementedError("this jagged op has no second derivative")
-        (saved, names), tensors = ctx.kept, iter(ctx.saved_tensors)
+        (saved, names), tensors = ctx.kept, ctx.saved_tensors
         saved = saved.copy()
-        for name in names:
-            saved[name] = next(tensors)
+        for place, name in enumerate(names):
+            saved[name] = tensors[place]
         if whole:
-            args = saved["call"].copy()
-            for place in tensor_places:
-                args[place] = next(tensors)
-            saved["call"] = schema.pack(tuple(args))
+            saved["call"] = schema.pack(in_order(tensors[len(names) :] + saved["call"]))
         for name, grad in differentiate(*grads, **saved).items():
             # The dispatcher drops trailing arguments that are at their default.
-            if places[name] < len(needed) and needed[places[name]]:
-                results[places[name]] = grad
+            if (place := places[name]) < count and needed[place]:
+                results[place] = grad
         return tuple(results)
 
     return setup, backward

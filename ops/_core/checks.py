@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-INDEX_DTYPES = (torch.int32, torch.int64)
+INDEX_DTYPES = frozenset((torch.int32, torch.int64))
 _FLOATING = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 REAL_TYPES = (Tensor, torch.nn.Parameter)  # Not fake, so their sizes are ints
 # The dict behind `os.environ`, whose own `get` raises and catches two exceptions for a missing key.
@@ -82,38 +82,32 @@ def check_floating(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
 
 
-def check_shape(name: str, tensor: Tensor, *expected: int | str) -> None:
-    """Check `tensor`'s shape. A string names an axis of any size; a last `...` allows more axes."""
-    shape = tensor.shape
-    if type(tensor) in REAL_TYPES and shape == expected:  # The usual cases, cheap for the host
-        return
-    if len(shape) == len(expected):
+def check_shape(name: str, tensor: Tensor, *expected: int | str) -> torch.Size:
+    """Check and return `tensor`'s shape. A string names any size; a last `...` allows more axes."""
+    shape, last = tensor.shape, expected[-1] if expected else None
+    if type(last) is int and type(tensor) in REAL_TYPES and shape == expected:
+        return shape
+    spare = len(shape) - len(expected)
+    if not spare or (spare >= -1 and type(last) is str and last == "..."):
         for axis, wanted in enumerate(expected):
-            size = shape[axis]
-            if type(wanted) is not str and not (
-                type(size) is type(wanted) is int and size == wanted
-            ):
+            if type(wanted) is not str and known(shape[axis] != wanted):
                 break
         else:
-            return
-    open_ended = len(expected) > 0 and isinstance(expected[-1], str) and expected[-1] == "..."
-    axes = expected[:-1] if open_ended else expected
-    fits = len(shape) >= len(axes) if open_ended else len(shape) == len(axes)
-    for size, wanted in zip(shape, axes, strict=False):
-        fits = fits and (isinstance(wanted, str) or not known(size != wanted))
-    if not fits:
-        listed = ", ".join(map(str, expected))
-        raise ValueError(f"{name} must have shape [{listed}], got {list(shape)}")
+            return shape
+    listed = ", ".join(map(str, expected))
+    raise ValueError(f"{name} must have shape [{listed}], got {list(shape)}")
 
 
 def check_count(name: str, count: int | None) -> None:
-    if count is not None and known(count < 0):
+    if count is not None and (negative := count < 0) is not False and known(negative):
         raise ValueError(f"{name} must not be negative, got {count}")
 
 
 def check_fill(name: str, fill: float, values: Tensor) -> None:
     """Check that the number `fill` would not change on its way into integer `values`."""
-    if known(fill != 0) and not (values.is_floating_point() or values.is_complex()):
+    if (given := fill != 0) is False or not known(given):
+        return
+    if not (values.is_floating_point() or values.is_complex()):
         info = None if values.dtype == torch.bool else torch.iinfo(values.dtype)
         low, high = (0, 1) if info is None else (info.min, info.max)
         if known(fill < low) or known(fill > high) or known(fill % 1 != 0):
@@ -133,11 +127,7 @@ def check_offsets(name: str, offsets: Tensor, like: Tensor, batch: int | None = 
     if offsets.dtype not in INDEX_DTYPES or offsets.ndim != 1 or offsets.device != like.device:
         check_indices(name, offsets, like, "B + 1")
     rows = offsets.numel() - 1
-    if (
-        type(rows) is int
-        and rows >= 0
-        and (batch is None or (type(batch) is int and rows == batch))
-    ):
+    if type(rows) is int and rows >= 0 and (batch is None or (rows == batch) is True):
         return rows
     if known(rows < 0):
         raise ValueError(f"{name} must hold at least the leading 0, got an empty tensor")

@@ -102,11 +102,13 @@ def define(
     directly = Shortcut(base, kind, schema, gradient).call
     numbers = [p.name for p in schema.parameters if p.kind in ("float", "Scalar")]
     flatten: Any = schema.flatten if schema.grouped else tuple
-    count = -1 if schema.grouped else len(schema.parameters)
+    count, grouped = len(kind._fields), schema.grouped
 
     def call(*args: Any, **named: Any) -> Any:
         if len(args) != count:
             args = flatten(kind(*args, **named))
+        elif grouped:
+            args = flatten(args)
         if not is_compiling() and (results := directly(args)) is not None:
             return results
         for number in numbers:

@@ -67,13 +67,14 @@ class Shortcut:
             tensors = self._tensors[types] = self._plain_tensors(types)
         if not tensors or args[tensors[0]].is_meta:
             return None
-        needs_grad = False
+        needs_grad, recording = False, _C.is_grad_enabled()
         for position in tensors:
             tensor = args[position]
             if tensor.is_conj() or tensor.is_neg():
                 return None
-            needs_grad = needs_grad or tensor.requires_grad
-        if needs_grad and _C.is_grad_enabled():
+            if recording and tensor.requires_grad:
+                needs_grad, recording = True, False
+        if needs_grad:
             return self._run_with_grad and self._run_with_grad(*args)
         return self._run(self._pack(args))
 

@@ -24,7 +24,9 @@ def smaller(a: int, b: int) -> int:
 
 def positive(size: int) -> int:
     """1 if `size` is above 0, and otherwise 0."""
-    return int(size > 0) if type(size) is int else torch.sym_min(torch.sym_max(size, 0), 1)
+    if type(size) is int:
+        return 1 if size > 0 else 0
+    return torch.sym_min(torch.sym_max(size, 0), 1)
 
 
 def certain(condition: bool) -> bool:

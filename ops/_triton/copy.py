@@ -12,7 +12,7 @@ from .._core.rows import sort_ids
 from .._core.sizes import certain, constant, larger, positive
 from .._core.tensors import flat_items, words
 from .._pytorch import copy as reference
-from .launch import Launcher, aligned, alignment, cdiv, power_of_two
+from .launch import Constants, Launcher, aligned, alignment, cdiv, power_of_two
 from .rows import find_rows, row_bounds, row_start
 
 _MOST_ITEMS = 1024
@@ -206,6 +206,14 @@ def tiling(width: int, element_size: int) -> tuple[int, int, dict[str, Any]]:
     return items, cdiv(width, columns), constants
 
 
+@functools.cache
+def _plan(width: int, size: int, align: int, left: bool | None) -> tuple[int, int, Constants]:
+    """`tiling` with all the constants of a resize, or of a join if `left` is None."""
+    items, across, constants = tiling(width, size)
+    side = {} if left is None else {"LEFT": int(left)}
+    return items, across, Constants(**side, ALIGN=align, **constants)
+
+
 def word_matrix(values: Tensor, leading: int = 1) -> Tensor:
     """`values` with one axis after the `leading` ones, in a dtype that Triton knows."""
     if values.dtype not in _NATIVE:
@@ -222,10 +230,6 @@ def running_total(lengths: Tensor) -> Tensor:
     offsets = lengths.new_empty(batch + 1)
     _scan_kernel(1, offsets, lengths, batch, lengths.stride(0), BLOCK=_SCAN_BLOCK, num_warps=8)
     return offsets
-
-
-def _offsets_or_length(rows: Tensor | int) -> tuple[Tensor | None, int]:
-    return (rows.contiguous(), 0) if isinstance(rows, Tensor) else (None, rows)
 
 
 def concat(
@@ -247,19 +251,20 @@ def concat(
     if whole.ndim != 2 or whole.dtype not in _NATIVE:
         whole, left, right = word_matrix(whole), word_matrix(left), word_matrix(right)
     (total, width), left_total = whole.shape, left.shape[0]
-    left_offsets, left_len = _offsets_or_length(left_rows)
-    right_offsets, right_len = _offsets_or_length(right_rows)
+    left_offsets, left_len, right_offsets, right_len = None, left_rows, None, right_rows
+    if isinstance(left_rows, Tensor):
+        left_offsets, left_len = left_rows.contiguous(), 0
+    if isinstance(right_rows, Tensor):
+        right_offsets, right_len = right_rows.contiguous(), 0
     (stride, step), (left_stride, left_step) = whole.stride(), left.stride()
     right_stride, right_step = right.stride()
-    items, across, constants = tiling(width, whole.element_size())
-    _join_kernel(
-        larger(cdiv(total, items) * across, int(offsets is not None)),
-        *(whole, left, right, left_offsets, right_offsets, offsets, batch, left_total),
-        *(total - left_total, left_len, right_len, context, stride, left_stride, right_stride),
-        *(step, left_step, right_step),
-        ALIGN=alignment(stride, left_stride, right_stride),
-        **constants,
-    )
+    align = alignment(stride, left_stride, right_stride)
+    items, across, constants = _plan(width, whole.element_size(), align, None)
+    programs = larger(cdiv(total, items) * across, 0 if offsets is None else 1)
+    tensors = (whole, left, right, left_offsets, right_offsets, offsets)
+    sizes = (batch, left_total, total - left_total, left_len, right_len, context)
+    strides = (stride, left_stride, right_stride, step, left_step, right_step)
+    _join_kernel.launch(programs, tensors + sizes + strides, constants)
 
 
 def split(whole: Tensor, batch: int, *sides: Any) -> None:
@@ -285,28 +290,25 @@ def resize(
         reference.resize(out, target, values, source, left, fill)
         return
     bits = _bits(fill, values.dtype) if fill else 0
+    if values.dtype not in _NATIVE or out.ndim != (3 if target is None else 2):
+        out = word_matrix(out, 2 if target is None else 1)
+        values = word_matrix(values, 2 if source is None else 1)
     if target is None:
-        out = word_matrix(out, 2)
         batch, target_len, width = out.shape
         count = batch * target_len
     else:
-        out, target = word_matrix(out), target.contiguous()
-        batch, target_len, (count, width) = target.shape[0] - 1, 0, out.shape
+        target = target.contiguous()
+        batch, target_len, (count, width) = target.numel() - 1, 0, out.shape
     if source is None:
-        values = word_matrix(values, 2)
         size, (row_stride, item_stride, step) = values.shape[1], values.stride()
     else:
-        values, source = word_matrix(values), source.contiguous()
+        source = source.contiguous()
         size, row_stride, (item_stride, step) = values.shape[0], 0, values.stride()
-    items, across, constants = tiling(width, out.element_size())
-    _resize_kernel(
-        cdiv(count, items) * across * positive(batch),
-        *(out, values, target, source, picks),
-        *(batch, count, target_len, size, bits, row_stride, item_stride, step),
-        LEFT=int(left),
-        ALIGN=alignment(row_stride, item_stride),
-        **constants,
-    )
+    align = alignment(row_stride, item_stride)
+    items, across, constants = _plan(width, out.element_size(), align, left)
+    programs = cdiv(count, items) * across * positive(batch)
+    sizes = (batch, count, target_len, size, bits, row_stride, item_stride, step)
+    _resize_kernel.launch(programs, (out, values, target, source, picks, *sizes), constants)
 
 
 def select(out: Tensor, picked: Tensor, values: Tensor, offsets: Tensor, rows: Tensor) -> None:

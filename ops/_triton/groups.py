@@ -24,29 +24,27 @@ def flat_entry(
 ) -> tuple[Callable[..., None], Callable[[tuple[Any, ...]], tuple[Any, ...]]]:
     """The entry of a kernel, and what turns that kernel's arguments into the entry's."""
     scope = {"__name__": function.__module__, "tl": tl, "body": jit(function)}
-    fields, constants, arguments = [], [], []  # A field is its name, its place and its annotation.
-    for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+    fields, given, constants, arguments = [], [], [], []  # A field is a name and an annotation.
+    for name, parameter in inspect.signature(function).parameters.items():
         kind = parameter.annotation
         if is_group(kind):
             members = [f"{name}_{field}" for field in kind._fields]
-            hints = enumerate(kind.__annotations__.values())
-            fields += [(members[n], f"args[{place}][{n}]", hint) for n, hint in hints]
+            fields += zip(members, kind.__annotations__.values(), strict=True)
+            given.append(f"({', '.join(members)},)")
             scope[kind.__name__], name = kind, f"{kind.__name__}({', '.join(members)})"
         elif kind is tl.constexpr:
             constants.append(f"{name}: tl.constexpr")
         else:
-            fields.append((name, f"args[{place}]", kind))
+            fields.append((name, kind))
+            given.append(name)
         arguments.append(name)
-    ordered = [
-        (f"{name}: {text}", place)
-        for annotation, text in _ANNOTATIONS
-        for name, place, kind in fields
-        if kind is annotation
-    ]
-    parameters = ", ".join([text for text, _ in ordered] + constants)
+    ordered = {name: text for hint, text in _ANNOTATIONS for name, kind in fields if kind is hint}
+    parameters = ", ".join([f"{name}: {text}" for name, text in ordered.items()] + constants)
     source = f"def {function.__name__}({parameters}):\n    body({', '.join(arguments)})\n"
     path = f"<entry of {function.__module__}.{function.__name__}>"
     linecache.cache[path] = (len(source), None, source.splitlines(True), path)  # Triton reads it.
     exec(compile(source, path, "exec"), scope)
-    flatten = eval(f"lambda args: ({', '.join(place for _, place in ordered)},)")
-    return scope[function.__name__], flatten
+    # Unpacking a group costs the host less than indexing it for each field.
+    flat: dict[str, Any] = {}
+    exec(f"def flatten(args):\n {', '.join(given)}, = args\n return {', '.join(ordered)},", flat)
+    return scope[function.__name__], flat["flatten"]

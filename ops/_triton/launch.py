@@ -33,6 +33,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class Constants(dict[str, Any]):
+    """A launch's constants, made once and never changed, so that their identity stands for them."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 def _annotations(function: Callable[..., None]) -> dict[str, Any]:
     return {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
 
@@ -70,7 +76,11 @@ class Launcher:
         scalars = list(kinds)[self._pointers : self._strides]
         self.jit = jit(function, do_not_specialize=scalars)
 
-    def __call__(self, programs: int, *given: Any, **constants: Any) -> None:
+    def __call__(self, programs: int, /, *given: Any, **constants: Any) -> None:
+        self.launch(programs, given, constants)
+
+    def launch(self, programs: int, given: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        """The same call, at less cost to the host if `constants` are cached `Constants`."""
         args = given if self._flatten is None else self._flatten(given)
         if type(args[0]) is not Tensor and is_traced(args[0]):
             importlib.import_module(f"{__package__}.traced").launch(self, programs, args, constants)
@@ -83,20 +93,20 @@ class Launcher:
             return
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self(programs, *given, **constants)
+                self.launch(programs, given, constants)
             return
         types = tuple(map(type, args[: self._pointers]))
         read = self._readers.get(types)
         if read is None:
             read = self._readers[types] = _reader(types, self._strides, len(args))
         traits, values = read(*args)
-        key = (device, read, traits, *constants, *constants.values())
-        variant = self._variants.get(key)
-        if variant is not None:
+        fixed = constants if type(constants) is Constants else (*constants, *constants.values())
+        key = (device, read, traits, fixed)
+        if (variant := self._variants.get(key)) is not None:
             run, setup, tail = variant
             run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
             return
-        constants["enable_fp_fusion"] = True  # Triton means to turn its default off.
+        constants = constants | {"enable_fp_fusion": True}  # Triton means to turn its default off.
         if KNOWN_TRITON:
             _leave_room(self.jit.warmup(*args, grid=(programs,), **constants))
         compiled = self.jit[(programs,)](*args, **constants)
@@ -154,16 +164,6 @@ def _leave_room(compiled: Any) -> None:
         compiled.metadata = compiled.metadata._replace(shared=_PLAIN_SHARED + 1)
 
 
-def cdiv(size: int, block: int) -> int:
-    """`size / block`, rounded up. `triton.cdiv` costs the host a microsecond or two."""
-    return -(-size // block)
-
-
-def power_of_two(size: int) -> int:
-    """The least power of two that is at least `size`, and at least 1."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def alignment(*strides: int) -> int:
     """The `ALIGN` constant for `aligned`: the power of two, up to 16, that divides all strides."""
     if type(sum(strides)) is int:
@@ -175,6 +175,16 @@ def alignment(*strides: int) -> int:
 def aligned(stride: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """`stride`, in a form that shows the compiler how wide its loads may be."""
     return stride // ALIGN * ALIGN
+
+
+def cdiv(size: int, block: int) -> int:
+    """`size / block`, rounded up. `triton.cdiv` costs the host a microsecond or two."""
+    return -(-size // block)
+
+
+def power_of_two(size: int) -> int:
+    """The least power of two that is at least `size`, and at least 1."""
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import short_matmul
+from . import launch, short_matmul
 from .launch import (
     Launcher,
     aligned,
@@ -265,33 +265,44 @@ def _constants(tiles: _Tiles, precision: str, k: int, n: int) -> dict[str, Any]:
     }
 
 
+@functools.cache
+def _bmm_plan(
+    tiles: _Tiles, precision: str, k: int, n: int, transposed: bool, align: int, bias_align: int
+) -> tuple[Any, ...]:
+    """The plan for short rows, and the constants for the others without TMA and with it."""
+    settings, constants = (
+        {"TRANSPOSED": transposed, "ALIGN": align},
+        _constants(tiles, precision, k, n),
+    )
+    half = tiles is not _BMM_SINGLE
+    short = short_matmul.plan(
+        k, n, precision, half, HEAD=tiles.items, **settings, BIAS_ALIGN=bias_align
+    )
+    return short, *(launch.Constants(**settings, TMA=tma, **constants) for tma in (False, True))
+
+
 def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tensor | None) -> None:
-    (batch, k, n), total, (_, down, across) = dense.shape, values.shape[0], dense.stride()
-    transposed = down == 1 and across != 1
-    values, dense = unit_step(values), dense.transpose(1, 2) if transposed else unit_step(dense)
-    tiles, precision = _bmm_tiles(values, k, n), dot_precision(values.dtype)
-    constants = _constants(tiles, precision, k, n)
+    (batch, k, n), (dense_stride, down, across) = dense.shape, dense.stride()
+    values, dtype, total, transposed = unit_step(values), values.dtype, values.shape[0], False
+    if across != 1:
+        transposed = bool(down == 1)
+        dense = dense.transpose(1, 2) if transposed else dense.contiguous()
+        dense_stride, down, _ = dense.stride()
+    stride, (bias_stride, bias_step) = values.stride()[0], (0, 1) if bias is None else bias.stride()
+    tiles, align = _bmm_tiles(values, k, n), alignment(stride, dense_stride, down)
+    bias_align = 16 if bias is None else alignment(bias_stride)
+    plan = _bmm_plan(tiles, dot_precision(dtype), k, n, transposed, align, bias_align)
+    short, constants, with_tma = plan
     tile_k, tile_n = constants["TILE_K"], constants["TILE_N"]
-    strides = (values.stride()[0], *dense.stride()[:2])
-    align, shifts = alignment(*strides), (0, 1) if bias is None else bias.stride()
-    strides += shifts
-    settings = {"HEAD": tiles.items, "TRANSPOSED": transposed, "ALIGN": align}
-    settings["BIAS_ALIGN"] = 16 if bias is None else alignment(shifts[0])
-    tensors = (offsets, out, values, dense, bias)
-    shared = short_matmul.bmm(tensors, batch, total, strides, (k, n, precision), settings)
-    tma = values.dtype != torch.float32 and suits_tma(out, values, dense)
-    if tma:
-        out = row_descriptor(out.view(total, 1, n), tiles.items, tile_n)
+    strides = (stride, dense_stride, down, bias_stride, bias_step)
+    shared = short_matmul.bmm((offsets, out, values, dense, bias), batch, total, strides, short)
+    if dtype is not torch.float32 and suits_tma(out, values, dense):
+        out, constants = row_descriptor(out, tiles.items, tile_n), with_tma
         values = describe(values, [tiles.items, tile_k])
         dense = describe(dense, [1, tile_n, tile_k] if transposed else [1, tile_k, tile_n])
-    _bmm_kernel(
-        (total // tiles.items + (1 - shared) * batch + shared) * cdiv(n, tile_n),
-        *(offsets, out, values, dense, bias, batch, total, shared, *strides),
-        TRANSPOSED=transposed,
-        ALIGN=align,
-        TMA=tma,
-        **constants,
-    )
+    programs = (total // tiles.items + (1 - shared) * batch + shared) * cdiv(n, tile_n)
+    arguments = (offsets, out, values, dense, bias, batch, total, shared, *strides)
+    _bmm_kernel.launch(programs, arguments, constants)
 
 
 def row_products(
@@ -319,9 +330,9 @@ def row_products(
     parts = left.new_empty(2 * slots if total > chunk else 0, k + 1, n, dtype=torch.float32)
     strides = (left.stride(0), right.stride(0))
     results, inputs = (offsets, products, sums), (left, right, dense, back)
-    align, matrix = alignment(*strides), (k, n, constants["PRECISION"])
-    tensors = (*results, *inputs)
-    shared = short_matmul.row_products(tensors, batch, total, strides, matrix, {"ALIGN": align})
+    align = alignment(*strides)
+    short = short_matmul.plan(k, n, constants["PRECISION"], left.element_size() == 2, ALIGN=align)
+    shared = short_matmul.row_products((*results, *inputs), batch, total, strides, short)
     _products_kernel(
         (slots + (1 - shared) * batch + shared * cdiv(total, LONGEST.value)) * per_row,
         *(*results, parts, *inputs, batch, total, chunk, shared, *strides),

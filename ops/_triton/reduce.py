@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.keys import comparable, from_comparable
 from .._core.rows import flat_slots, sort_ids
 from .._core.sizes import larger, positive, smaller
-from .launch import Launcher, alignment, cdiv, is_hopper, power_of_two, processors
+from .launch import Constants, Launcher, alignment, cdiv, is_hopper, power_of_two, processors
 from .reduce_kernels import merge_kernel, pieces_kernel, rows_kernel
 from .tiles import unit_step
 
@@ -22,8 +22,8 @@ _LOOKUPS = 512
 
 
 @functools.cache
-def _constants(mode: str, width: int, align: int, size: int, overlap: bool) -> tuple[Any, ...]:
-    """Constants for the kernels that read items of `size`-byte elements, and for the merge."""
+def _plan(mode: str, width: int, align: int, dtype: torch.dtype, overlap: bool) -> tuple[Any, ...]:
+    """Constants for the kernels of rows, of pieces and of the merge, and sizes that follow."""
 
     def shape(depth: int, vector: int) -> dict[str, Any]:
         # At every depth, a thread holds the `vector` columns of one load.
@@ -31,11 +31,14 @@ def _constants(mode: str, width: int, align: int, size: int, overlap: bool) -> t
         lanes = _THREADS * vector // columns
         return {"WIDTH": width, "MODE": mode, "DEPTH": depth, "LANES": lanes, "COLUMNS": columns}
 
-    vector = max(min(align, 16 // size), 2)
-    items = shape(4 if vector * size == 16 else 8, vector)
+    vector = max(min(align, 16 // dtype.itemsize), 2)
+    pieces = Constants(shape(4 if vector * dtype.itemsize == 16 else 8, vector), ALIGN=align)
     # Unless it is offered registers, ptxas saves them by making the merge's loads take turns.
-    merge = shape(16, min(align, 4)) | {"maxnreg": 168, "OVERLAP": overlap, "launch_pdl": overlap}
-    return items | {"ALIGN": align}, merge
+    merge = Constants(shape(16, min(align, 4)), maxnreg=168, OVERLAP=overlap, launch_pdl=overlap)
+    lanes, wide = pieces["LANES"], torch.float32 if dtype.is_floating_point else dtype
+    across, merges = cdiv(width, pieces["COLUMNS"]), cdiv(width, merge["COLUMNS"])
+    rows = Constants(OVERLAP=overlap, **pieces)
+    return rows, pieces, merge, lanes, pieces["DEPTH"] * lanes, across, merges, wide
 
 
 def _run(
@@ -46,13 +49,13 @@ def _run(
     offsets: Tensor,
     order: Tensor | None = None,
 ) -> None:
-    (items, width), batch = values.shape, offsets.numel() - 1
-    values, other = unit_step(values), None if other is None else unit_step(other)
-    strides = (values.stride()[0], 0 if other is None else other.stride()[0])
-    align, overlap = alignment(width, *strides), values.is_cuda and is_hopper(values)
-    shape, merge = _constants(mode, width, align, out.element_size(), overlap)
-    lanes, across, units = shape["LANES"], cdiv(width, shape["COLUMNS"]), processors(values)
-    tile = shape["DEPTH"] * lanes
+    (items, width), batch, (stride, step) = values.shape, offsets.numel() - 1, values.stride()
+    if step != 1:
+        stride = (values := values.contiguous()).stride(0)
+    other_stride = 0 if other is None else (other := unit_step(other)).stride(0)
+    align, overlap = alignment(width, stride, other_stride), values.is_cuda and is_hopper(values)
+    plan, units = _plan(mode, width, align, out.dtype, overlap), processors(values)
+    rows, pieces, merge, lanes, tile, across, merges, wide = plan
     share = cdiv(items * across, _CHUNKS * units * tile) * tile
     chunk = smaller(larger(share, _LEAST_CHUNK * lanes), 2**30)
     chunks = cdiv(items, chunk) * positive(items - chunk)
@@ -60,28 +63,25 @@ def _run(
     # run at once.
     abreast = positive(smaller(tile * batch + 1 - 2 * items, batch * across - _RESIDENT * units))
     short = (larger(3 * items // larger(batch, 1), 16) + 1) * abreast - 1
-    wide = torch.float32 if out.dtype.is_floating_point else out.dtype
     parts = values.new_empty(2 * chunks, 2, width, dtype=wide)
     sizes = (offsets, parts, batch, items, chunk)
-    arguments = (out, values, other, order, *sizes, *strides)
+    arguments = (out, values, other, order, *sizes, stride, other_stride)
     programs = 2 * chunks + cdiv(batch, 1 + (lanes - 1) * abreast)
-    rows_kernel(programs * across, *arguments, 2 * chunks, short, OVERLAP=overlap, **shape)
+    rows_kernel.launch(programs * across, (*arguments, 2 * chunks, short), rows)
     # These run even with nothing to do, so that the first long row causes no compile.
-    programs = larger(chunks * cdiv(width, merge["COLUMNS"]), positive(batch))
-    merge_kernel(programs, out, *sizes, **merge)
+    least = positive(batch)
+    merge_kernel.launch(larger(chunks * merges, least), (out, *sizes), merge)
     if mode not in ("sum", "mean", "max", "min", "logsumexp"):
-        pieces_kernel(larger(2 * chunks * across, positive(batch)), *arguments, **shape)
+        pieces_kernel.launch(larger(2 * chunks * across, least), arguments, pieces)
 
 
 def reduce_rows(
     out: Tensor, values: Tensor, offsets: Tensor, reduction: str, order: Tensor | None = None
 ) -> None:
     """The kernels take integers as int64, which holds all but uint64 in their order."""
-    if values.dtype.is_floating_point:
-        _run(reduction, out, values, None, offsets, order)
-        return
-    if out.dtype == torch.int64:
-        _run(reduction, out, values.long(), None, offsets, order)
+    floating = values.dtype.is_floating_point
+    if floating or out.dtype == torch.int64:
+        _run(reduction, out, values if floating else values.long(), None, offsets, order)
         return
     wide = out.new_empty(out.shape, dtype=torch.int64)
     if values.dtype != torch.uint64:

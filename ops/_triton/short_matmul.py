@@ -13,7 +13,7 @@ import triton.language as tl
 from .._core.backend import interpreting
 from .._core.checks import is_traced
 from .._core.sizes import positive, smaller
-from .launch import Launcher, aligned, cdiv, power_of_two
+from .launch import Constants, Launcher, aligned, cdiv, power_of_two
 from .rows import row_bounds
 
 MANY_ROWS = 4096  # Fewer do not repay another launch.
@@ -154,14 +154,14 @@ def _short_products_kernel(
 
 
 @functools.cache
-def _plan(k: int, n: int, precision: str, half: bool) -> tuple[int, dict[str, Any]]:
-    """The mean length below which these kernels are the faster, and their constants."""
+def plan(k: int, n: int, precision: str, half: bool, **settings: Any) -> tuple[int, Constants]:
+    """The mean length below which these kernels are the faster, or 0, and their constants."""
     if max(k, n) > (64 if half else 16):  # One warp's registers would not hold a matrix.
-        return 0, {}
+        return 0, Constants()
     tile_k, tile_n = (max(power_of_two(size), 16) for size in (k, n))
     rows, mean = (2, 24) if tile_k * tile_n <= 1024 else (1, 12)
     tiles = dict(K=k, N=n, ROWS=rows, TILE_K=tile_k, TILE_N=tile_n, num_warps=1, num_stages=1)
-    return mean, tiles | {"PRECISION": precision}
+    return mean, Constants(**settings, **tiles, PRECISION=precision)
 
 
 def suits(batch: int, total: int, mean: int) -> int:
@@ -175,29 +175,25 @@ def _launch(
     batch: int,
     total: int,
     strides: tuple[int, ...],
-    matrix: tuple[int, int, str],
-    settings: dict[str, Any],
+    planned: tuple[int, Constants],
 ) -> int:
     """Run the kernel if the batch `suits` it, and return that answer.
 
-    `tensors` are the offsets, the result and others of its dtype. `matrix` is K, N and the
-    precision. So that new lengths never cause a compile, the first call of each kind runs the
-    kernel, if only over no rows.
+    `tensors` are the offsets, the result and others of its dtype. So that new lengths never cause
+    a compile, the first call of each kind runs the kernel, if only over no rows.
     """
-    offsets, result = tensors[:2]
-    mean, constants = _plan(*matrix, result.element_size() == 2)
-    if not constants:
+    mean, constants = planned
+    if not mean:
         return 0
-    shared = suits(batch, total, mean)
-    programs = shared * cdiv(batch, constants["ROWS"])
+    offsets, result, shared, least = tensors[0], tensors[1], suits(batch, total, mean), 0
     if _COMPILE_AHEAD and not is_traced(result):
-        dtypes = (offsets.dtype, result.dtype, *map(type, tensors))
-        kind = (kernel, result.get_device(), matrix, dtypes, *settings.values())
+        kind = (constants, result.get_device(), offsets.dtype, result.dtype, *map(type, tensors))
         if kind in _compiled and not shared:
             return 0
         _compiled.add(kind)
-        programs = max(programs, 1)
-    kernel(programs, *tensors, shared * batch, total, *strides, **settings, **constants)
+        least = 1 - shared
+    programs = shared * cdiv(batch, constants["ROWS"]) + least
+    kernel.launch(programs, (*tensors, shared * batch, total, *strides), constants)
     return shared
 
 

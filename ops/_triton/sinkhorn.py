@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._core.backend import interpreting
-from .launch import Launcher, cdiv, power_of_two
+from .launch import Constants, Launcher, cdiv, power_of_two
 
 _INTERPRETED = tl.constexpr(interpreting())
 
@@ -223,14 +223,14 @@ def _sinkhorn_backward(
 
 
 @functools.cache
-def _tiling(n: int, backward: bool) -> dict[str, int]:
+def _tiling(n: int, backward: bool) -> Constants:
     """One token a thread where its rows load as single vectors, else one for a few threads."""
     side = power_of_two(n)
     sharing = side // min(n & -n, 4)
     tiling = {"N": n, "SIDE": side, "TILE": 32 // sharing, "num_warps": 1}
     if interpreting():  # Its cost is by the program, whatever the size.
         tiling["TILE"] = 512
-    return {**tiling, "SPAN": 7 if side <= 4 else 5} if backward else tiling
+    return Constants(tiling, SPAN=7 if side <= 4 else 5) if backward else Constants(tiling)
 
 
 def forward(
@@ -245,10 +245,8 @@ def forward(
     eps: float,
 ) -> None:
     tiling, tokens = _tiling(n, False), pre.numel() // n
-    programs = cdiv(tokens, tiling["TILE"])
-    _sinkhorn_forward(
-        programs, pre, post, comb, mixes, scale, base, tokens, iters - 1, eps, **tiling
-    )
+    arguments = (pre, post, comb, mixes, scale, base, tokens, iters - 1, eps)
+    _sinkhorn_forward.launch(cdiv(tokens, tiling["TILE"]), arguments, tiling)
 
 
 def backward(
@@ -267,5 +265,5 @@ def backward(
     programs = cdiv(tokens, tiling["TILE"])
     partials = mixes.new_empty(3 + n * (n + 2), programs, dtype=torch.float32)
     tensors = (grad_mixes, partials, grad_pre, grad_post, grad_comb, mixes, scale, base)
-    _sinkhorn_backward(programs, *tensors, tokens, iters - 1, eps, **tiling)
+    _sinkhorn_backward.launch(programs, (*tensors, tokens, iters - 1, eps), tiling)
     return partials.sum(1)

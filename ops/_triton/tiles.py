@@ -31,7 +31,7 @@ def suits_tma(*tensors: Tensor) -> bool:
         return False
     for tensor in tensors:
         (*strides, step), size = tensor.stride(), tensor.element_size()
-        if step != 1 or tensor.data_ptr() % 16 or not tensor.numel() or tensor.shape[0] > 2**30:
+        if step != 1 or tensor.data_ptr() % 16 or 0 in (shape := tensor.shape) or shape[0] > 2**30:
             return False
         for stride in strides:
             if not 0 < stride < 2**32 or stride * size % 16:
@@ -63,10 +63,10 @@ def row_descriptor(tensor: Tensor, items: int, columns: int, kind: Any = TensorD
     The items must be the block's last axis but one. Otherwise Triton keeps a tile in registers
     across a loop of products, and ptxas 12.8 overwrites those registers.
     """
-    (_, heads, width), (stride, head_stride, _) = tensor.shape, tensor.stride()
-    span = SPAN.value
-    shape = [span + 1, span + 1, heads, span, width]
-    strides = [2**34 - stride, stride, head_stride, stride, 1]
+    sizes, steps, span = tensor.shape, tensor.stride(), SPAN.value
+    heads = sizes[1] if len(sizes) == 3 else 1  # A matrix has one.
+    shape = [span + 1, span + 1, heads, span, sizes[-1]]
+    strides = [2**34 - steps[0], steps[0], steps[-2], steps[0], 1]
     return describe(tensor, [1, 1, 1, items, columns], shape, strides, kind)
 
 
