@@ -73,17 +73,6 @@ def _read_sides(context: int | None, *sides: tuple[Tensor, Rows]) -> None:
             checks.read_offsets(names.offsets, rows, values.shape[0])
 
 
-def _sides(call: "Concat | Split") -> Saved:
-    """The arguments that the two operators share, and so pass to each other in a backward."""
-    return dict(
-        offsets_left=call.offsets_left,
-        offsets_right=call.offsets_right,
-        max_len_left=call.max_len_left,
-        max_len_right=call.max_len_right,
-        context=call.context,
-    )
-
-
 class Concat(NamedTuple):
     values_left: Tensor
     values_right: Tensor
@@ -142,18 +131,18 @@ class Concat(NamedTuple):
         return whole, offsets
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        saved, offsets = _sides(self), output[1]
-        if self.offsets_left is None and self.offsets_right is None:  # `split` counts rows by them.
+        left, right, offsets = self.offsets_left, self.offsets_right, output[1]
+        if left is None and right is None:  # `split` counts rows by offsets.
             rows = torch.arange(offsets.shape[0], device=offsets.device)
-            saved["offsets_left"] = rows * _dense_length(_PLAIN[0], self.max_len_left)
-        saved["total_len_left"] = self.values_left.shape[0]
-        saved["total_len_right"] = self.values_right.shape[0]
-        return saved
+            left = rows * _dense_length(_PLAIN[0], self.max_len_left)
+        totals = (self.values_left.shape[0], self.values_right.shape[0])
+        sizes = (self.max_len_left, self.max_len_right, self.context, *totals)
+        return {"left": left, "right": right, "sizes": sizes}
 
     @staticmethod
-    def backward(grad: Tensor, **sides: Any) -> Gradients:
-        left, right = split(grad, **sides)
-        return dict(values_left=left, values_right=right)
+    def backward(grad: Tensor, left: Any, right: Any, sizes: Any, kernel: str) -> Gradients:
+        left, right = split(grad, left, right, *sizes, kernel)
+        return {"values_left": left, "values_right": right}
 
 
 class Split(NamedTuple):
@@ -169,7 +158,7 @@ class Split(NamedTuple):
 
     def _check(self) -> tuple[tuple[_Names, _Names], Rows, Rows, int, int | None]:
         """Return the sides' names and rows, the batch size, and the left total if it is known."""
-        total = checks.check_shape("values", self.values, "total", "...")[0]
+        total = (self.values.shape or checks.check_shape("values", self.values, "total", "..."))[0]
         if self.offsets_left is None and self.offsets_right is None:
             raise ValueError("offsets_left or offsets_right must be given, got None for both")
         names, left_rows, right_rows, batch = _check_sides(self, self.values)
@@ -192,8 +181,9 @@ class Split(NamedTuple):
                 f"values must hold the items of both sides, {max(left, 0)} and {max(right, 0)}, "
                 f"got {total}"
             )
-        _check_dense(names[0], left_rows, batch, left)
-        _check_dense(names[1], right_rows, batch, right)
+        if self.offsets_left is None or self.offsets_right is None:
+            _check_dense(names[0], left_rows, batch, left)
+            _check_dense(names[1], right_rows, batch, right)
         return names, left_rows, right_rows, batch, left
 
     def fake(self) -> tuple[Tensor, Tensor]:
@@ -226,7 +216,8 @@ class Split(NamedTuple):
         return left, right
 
     def save(self, output: tuple[Tensor, Tensor]) -> Saved:
-        return _sides(self)
+        names = ("offsets_left", "offsets_right", "max_len_left", "max_len_right", "context")
+        return {name: getattr(self, name) for name in names}
 
     @staticmethod
     def backward(left: Tensor, right: Tensor, **sides: Any) -> Gradients:

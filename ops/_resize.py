@@ -130,11 +130,11 @@ class ToPadded(NamedTuple):
         return out
 
     def save(self, output: Tensor) -> Saved:
-        return _way_back(self.values, self.offsets, None, self.side)
+        return {"total": self.values.shape[0]}
 
     @staticmethod
-    def backward(grad: Tensor, **way: Any) -> Gradients:
-        return dict(values=resize(grad, **way))
+    def backward(grad: Tensor, offsets: Tensor, total: int, side: str, kernel: str) -> Gradients:
+        return {"values": resize(grad, None, offsets, total, side, kernel)}
 
 
 class FromPadded(NamedTuple):

@@ -1,8 +1,7 @@
 """Split-Sinkhorn: the three sets of weights with which a hyper-connection mixes its streams."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ._core import checks
@@ -49,19 +48,20 @@ class SplitSinkhorn(NamedTuple):
             checks.check_device("hc_base", base, mixes)
         return shape[:-1]
 
-    def operands(self) -> tuple[Any, ...]:
-        """What a back end takes after its outputs."""
-        tensors = (self.mixes.contiguous(), self.hc_scale.contiguous(), self.hc_base.contiguous())
-        return *tensors, self.hc_mult, self.sinkhorn_iters, self.eps
-
     def fake(self) -> tuple[Tensor, Tensor, Tensor]:
-        leading, n = self.leading(), self.hc_mult
-        pre = self.mixes.new_empty(*leading, n)
-        return pre, torch.empty_like(pre), pre.new_empty(*leading, n, n)
+        leading, n, new = self.leading(), self.hc_mult, self.mixes.new_empty
+        return new(*leading, n), new(*leading, n), new(*leading, n, n)
 
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = self.fake()
-        _SINKHORN.choose(self.kernel, self.mixes).forward(*outputs, *self.operands())
+        pre, post, comb = outputs = self.fake()
+        mixes, scale, base = (
+            self.mixes.contiguous(),
+            self.hc_scale.contiguous(),
+            self.hc_base.contiguous(),
+        )
+        _SINKHORN.choose(self.kernel, mixes).forward(
+            pre, post, comb, mixes, scale, base, self.hc_mult, self.sinkhorn_iters, self.eps
+        )
         return outputs
 
     @staticmethod
@@ -91,10 +91,16 @@ class SplitSinkhornBackward(NamedTuple):
         return mixes.new_empty(mixes.shape), sums
 
     def run(self) -> tuple[Tensor, Tensor]:
-        mixes, *rest = self.call.operands()
-        grads = map(Tensor.contiguous, (self.grad_pre, self.grad_post, self.grad_comb))
-        out = torch.empty_like(mixes)
-        return out, _SINKHORN.choose(self.call.kernel, out).backward(out, *grads, mixes, *rest)
+        call = self.call
+        mixes, scale, base = (
+            call.mixes.contiguous(),
+            call.hc_scale.contiguous(),
+            call.hc_base.contiguous(),
+        )
+        out, backend = mixes.new_empty(*mixes.shape), _SINKHORN.choose(call.kernel, mixes)
+        grads = self.grad_pre.contiguous(), self.grad_post.contiguous(), self.grad_comb.contiguous()
+        settings = (call.hc_mult, call.sinkhorn_iters, call.eps)
+        return out, backend.backward(out, *grads, mixes, scale, base, *settings)
 
 
 _split_sinkhorn = define("split_sinkhorn", SplitSinkhorn, exportable=True)

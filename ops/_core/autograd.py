@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from .backend import backward_kernel
 from .schema import Schema
 
-_PLAIN = {type(None), bool, int, float, str}  # Quicker to tell than that they are not tensors
+_PLAIN = {type(None), bool, int, float, str, tuple}  # `isinstance` is slow to refuse them.
 Saved = dict[str, Any]
 Gradients = dict[str, Tensor | None]
 
@@ -40,16 +40,17 @@ def hooks(
     arguments = [(name, places[name]) for name in wanted if name in places and name != "kernel"]
     whole = "call" in wanted
 
-    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any, call: Any = None) -> None:
         if differentiable is not None:
-            results = (output,) if isinstance(output, Tensor) else output
+            results = output if isinstance(output, tuple) else (output,)
             ctx.mark_non_differentiable(*results[differentiable:])
             ctx.set_materialize_grads(False)
         if differentiate is None:
             return
-        saved = {} if save is None else save(schema.pack(inputs), output)
+        saved = {} if save is None else save(call or schema.pack(inputs), output)
         for name, place in arguments:
-            saved.setdefault(name, inputs[place])
+            if name not in saved:
+                saved[name] = inputs[place]
         names, tensors = [], []
         for name, value in saved.items():
             if type(value) not in _PLAIN and isinstance(value, Tensor):
@@ -76,11 +77,12 @@ def hooks(
         if differentiate is None:
             raise NotImplementedError("this jagged op has no second derivative")
         (saved, names), tensors = ctx.kept, ctx.saved_tensors
-        saved = saved.copy()
-        for place, name in enumerate(names):
+        saved, place = saved.copy(), 0
+        for name in names:
             saved[name] = tensors[place]
+            place += 1
         if whole:
-            saved["call"] = schema.pack(in_order(tensors[len(names) :] + saved["call"]))
+            saved["call"] = schema.pack(in_order(tensors[place:] + saved["call"]))
         for name, grad in differentiate(*grads, **saved).items():
             # The dispatcher drops trailing arguments that are at their default.
             if (place := places[name]) < count and needed[place]:

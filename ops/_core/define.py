@@ -102,14 +102,14 @@ def define(
     directly = Shortcut(base, kind, schema, gradient).call
     numbers = [p.name for p in schema.parameters if p.kind in ("float", "Scalar")]
     flatten: Any = schema.flatten if schema.grouped else tuple
-    count, grouped = len(kind._fields), schema.grouped
+    count = -1 if schema.grouped else len(schema.parameters)
 
     def call(*args: Any, **named: Any) -> Any:
+        packed = None
         if len(args) != count:
-            args = flatten(kind(*args, **named))
-        elif grouped:
-            args = flatten(args)
-        if not is_compiling() and (results := directly(args)) is not None:
+            packed = kind(*args, **named)
+            args = flatten(packed)
+        if not is_compiling() and (results := directly(args, packed)) is not None:
             return results
         for number in numbers:
             _refuse_learned(number, args[schema.places[number]])

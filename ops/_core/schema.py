@@ -24,7 +24,6 @@ class Parameter(NamedTuple):
     kind: str  # As the schema spells it
     optional: bool
     default: Any
-    path: str  # How to reach it from the NamedTuple `call`
 
     def __str__(self) -> str:
         default = "" if self.default is _REQUIRED else f"={self.default!r}"
@@ -39,17 +38,17 @@ def _hints(owner: Any) -> dict[str, Any]:
     return typing.get_type_hints(owner, include_extras=True)
 
 
-def _parameters(group: Any, retyped: Mapping[str, Any], path: str = "call") -> Iterator[Parameter]:
-    for place, (name, hint) in enumerate(_hints(group).items()):
+def _parameters(group: Any, retyped: Mapping[str, Any]) -> Iterator[Parameter]:
+    for name, hint in _hints(group).items():
         hint = retyped.get(name, hint)
         if _is_group(hint):
-            yield from _parameters(hint, retyped, f"{path}[{place}]")
+            yield from _parameters(hint, retyped)
             continue
         optional = typing.get_origin(hint) in (typing.Union, types.UnionType)
         hint = typing.get_args(hint)[0] if optional else hint
         kind = hint.__metadata__[0] if hasattr(hint, "__metadata__") else hint.__name__
         default = group._field_defaults.get(name, _REQUIRED)
-        yield Parameter(name, kind, optional, default, f"{path}[{place}]")
+        yield Parameter(name, kind, optional, default)
 
 
 class Schema:
@@ -67,18 +66,21 @@ class Schema:
         self.grouped = any(map(_is_group, _hints(kind).values()))
         # Every call runs these two, so they are written out, as `namedtuple` does its methods.
         scope: dict[str, Any] = {"new": tuple.__new__}
-        self.pack = eval(f"lambda args: {self._packing(kind, scope)}", scope)
-        if not self.grouped:
-            self.pack = functools.partial(tuple.__new__, kind)
-        self.flatten = eval(f"lambda call: ({', '.join(p.path for p in self.parameters)},)")
+        flat = "".join(f"x{place}, " for place in self.places.values())
+        packed, nested = self._spell(kind, scope)
+        exec(f"def pack(args):\n {flat} = args\n return {packed}", scope)
+        exec(f"def flatten(call):\n {nested} = call\n return {flat}", scope)
+        self.pack = scope["pack"] if self.grouped else functools.partial(tuple.__new__, kind)
+        self.flatten = scope["flatten"]
 
-    def _packing(self, group: Any, scope: dict[str, Any]) -> str:
-        scope[group.__name__] = group
-        fields = (
-            self._packing(hint, scope) if _is_group(hint) else f"args[{self.places[name]}]"
-            for name, hint in _hints(group).items()
-        )
-        return f"new({group.__name__}, ({', '.join(fields)},))"
+    def _spell(self, group: Any, scope: dict[str, Any]) -> tuple[str, str]:
+        """Source that builds `group` from flat arguments, and a target that unpacks it to them."""
+        scope[group.__name__], fields = group, []
+        for name, hint in _hints(group).items():
+            is_group = _is_group(hint)
+            fields.append(self._spell(hint, scope) if is_group else (f"x{self.places[name]}",) * 2)
+        packed, nested = map(", ".join, zip(*fields, strict=True))
+        return f"new({group.__name__}, ({packed},))", f"({nested},)"
 
     def named(self, args: tuple[Any, ...]) -> Any:
         """`pack` for the dispatcher, which drops trailing arguments at their default."""

@@ -5,6 +5,7 @@ small op's checks, allocation and launch together. Anything that could observe o
 (a trace, a mode, a subclass, autocast, `torch.func`, the profiler) still gets the operator.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,15 +32,16 @@ _PLAIN: dict[str, tuple[type, ...]] = {
 class Shortcut:
     def __init__(self, name: str, kind: Any, schema: Schema, gradient: Any) -> None:
         self._allowed = [(*_PLAIN[p.kind], *[type(None)] * p.optional) for p in schema.parameters]
-        self._tensors: dict[tuple[type, ...], list[int]] = {}
+        self._tests: dict[tuple[type, ...], Callable[[Any], bool | None]] = {}
         run, pack = self._run, self._pack = kind.run, schema.pack
         self._run_with_grad = None
         if gradient is not None and versions.KNOWN_TORCH:
             setup, backward = gradient
 
             def forward(ctx: Any, *args: Any) -> Any:
-                output = run(pack(args))
-                setup(ctx, args, output)
+                call = pack(args)
+                output = run(call)
+                setup(ctx, args, output, call)
                 return output
 
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -48,8 +50,8 @@ class Shortcut:
             # `Function.apply` only adds what `torch.func` needs, and that never comes this way.
             self._run_with_grad = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def call(self, args: tuple[Any, ...]) -> Any:
-        """The operator's results, or None if the dispatcher is needed."""
+    def call(self, args: tuple[Any, ...], named: Any) -> Any:
+        """The results, or None if the dispatcher is needed. `named` is `args` packed, or None."""
         if (
             not versions.KNOWN_TORCH
             or _C._len_torch_dispatch_stack()
@@ -62,24 +64,25 @@ class Shortcut:
         ):
             return None
         types = tuple(map(type, args))
-        tensors = self._tensors.get(types)
-        if tensors is None:
-            tensors = self._tensors[types] = self._plain_tensors(types)
-        if not tensors or args[tensors[0]].is_meta:
+        test = self._tests.get(types)
+        if test is None:
+            test = self._tests[types] = self._test(types)
+        needs_grad = test(args)
+        if needs_grad is None:
             return None
-        needs_grad, recording = False, _C.is_grad_enabled()
-        for position in tensors:
-            tensor = args[position]
-            if tensor.is_conj() or tensor.is_neg():
-                return None
-            if recording and tensor.requires_grad:
-                needs_grad, recording = True, False
         if needs_grad:
             return self._run_with_grad and self._run_with_grad(*args)
-        return self._run(self._pack(args))
+        return self._run(named or self._pack(args))
 
-    def _plain_tensors(self, types: tuple[type, ...]) -> list[int]:
-        """Where the tensors are among arguments of these types; nowhere if any is not plain."""
-        if not all(map(tuple.__contains__, self._allowed, types)):
-            return []
-        return [position for position, kind in enumerate(types) if issubclass(kind, Tensor)]
+    def _test(self, types: tuple[type, ...]) -> Callable[[Any], bool | None]:
+        """Tells whether arguments of these types need a gradient, or None if any is not plain.
+
+        It is written out, as a loop over the tensors would cost as much as reading them.
+        """
+        tensors = [f"args[{place}]" for place, kind in enumerate(types) if issubclass(kind, Tensor)]
+        if not tensors or not all(map(tuple.__contains__, self._allowed, types)):
+            return lambda args: None
+        lazy = " or ".join(f"{x}.is_conj() or {x}.is_neg()" for x in tensors)
+        learned = " or ".join(f"{x}.requires_grad" for x in tensors)
+        test = f"None if {tensors[0]}.is_meta or {lazy} else recording() and ({learned})"
+        return eval(f"lambda args: {test}", {"recording": _C.is_grad_enabled})

@@ -27,7 +27,7 @@ _OWN_SHARED = 4 * 1024  # The most that a kernel here declares for itself, unsee
 
 
 class _Thread(threading.local):
-    has_context = False
+    has_context = False  # A descriptor needs CUDA's context, which a new thread lacks.
 
 
 _thread = _Thread()
@@ -128,22 +128,22 @@ def _reader(types: tuple[type, ...], strides: int, count: int) -> Callable[..., 
     written out because a loop over them would double the cost of a launch.
     """
     names = [f"x{place}" for place in range(count)]
-    traits, values = names[strides:], names.copy()
+    context, traits, values = [], names[strides:], names.copy()
     for place, (name, kind) in enumerate(zip(names, types, strict=False)):
         if issubclass(kind, Tensor):
             traits += [f"{name}.dtype", f"(at_{name} := {name}.data_ptr()) & 15 == 0"]
             values[place] = f"at_{name}"
         elif kind is not type(None):
-            traits.append(f"descriptor({name})")
-    source = f"lambda {', '.join(names)}: (({', '.join(traits)}), ({', '.join(values)}))"
-    return eval(source, {"descriptor": _descriptor_traits})
+            context = [f"thread.has_context or enter({name})"]
+            traits += [f"{name}.base.dtype", f"*{name}.block_shape"]
+    source = f"lambda {', '.join(names)}: (({', '.join(context + traits)}), ({', '.join(values)}))"
+    return eval(source, {"thread": _thread, "enter": _enter_context})
 
 
-def _descriptor_traits(descriptor: Any) -> tuple[Any, ...]:
-    if not _thread.has_context:  # A descriptor needs CUDA's context, which a new thread lacks.
-        torch.cuda.set_device(descriptor.base.get_device())
-        _thread.has_context = True
-    return descriptor.base.dtype, *descriptor.block_shape
+def _enter_context(descriptor: Any) -> bool:
+    torch.cuda.set_device(descriptor.base.get_device())
+    _thread.has_context = True
+    return True
 
 
 def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
