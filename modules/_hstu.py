@@ -157,7 +157,9 @@ class HSTULayer(Cacheable):
 
     def _definition(self) -> dict[str, Any]:
         """The arguments that both of the layer's ops take from it."""
-        weights = {name: getattr(self, name) for name in _PARAMETERS}
+        # `getattr` finds a parameter only after a failed look-up, which costs the host more.
+        own = () if torch.compiler.is_compiling() else self._parameters
+        weights = {n: self.__getattr__(n) if n in own else getattr(self, n) for n in _PARAMETERS}
         return {name: getattr(self, name) for name in _SETTINGS} | {"weights": weights}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

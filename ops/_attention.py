@@ -176,11 +176,9 @@ def attend_backward(
 
 
 def _table_grads(spec: Spec, like: Tensor) -> tuple[Tensor, Tensor]:
-    position, time = (
-        like.new_empty(0) if table is None else torch.empty_like(table)
-        for table in (spec.position_bias, spec.time_bias)
-    )
-    return position, time
+    position, time = spec.position_bias, spec.time_bias
+    position = like.new_empty(0) if position is None else torch.empty_like(position)
+    return position, like.new_empty(0) if time is None else torch.empty_like(time)
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> None:

@@ -52,7 +52,8 @@ class Form(NamedTuple):
 
 # These take the autocast dtype. As x keeps its own, so does the sum of the residuals.
 MATMUL_WEIGHTS = ("uvqk_weight", "uvqk_bias", "output_weight")
-_LEARNED = ("x", *Weights._fields, "position_bias", "time_bias")
+_PARAMETERS = (*Weights._fields, "position_bias", "time_bias")
+_LEARNED = ("x", *_PARAMETERS)
 
 
 class Layer:
@@ -294,7 +295,8 @@ class HSTULayerBackward(NamedTuple):
         grads, results = layer.backward(self.grad, *saved, spec, dropout), []
         for found, source in zip(grads, self.call.learned(), strict=True):
             if source is None or found is None:
-                found = self.grad.new_empty(0)
+                if found is None or found.shape != (0,) or found.dtype != self.grad.dtype:
+                    found = self.grad.new_empty(0)
             elif found.shape != source.shape:  # The time table, in a call without times.
                 found = source.new_zeros(source.shape)
             elif found.dtype != source.dtype:
@@ -313,8 +315,8 @@ def named_parts(
     """The operators' groups of arguments, from those that users give."""
     if form not in ("production", "paper"):
         raise ValueError(f'form must be "production" or "paper", got {form!r}')
-    if unknown := [name for name in weights if name not in _LEARNED[1:]]:
-        raise ValueError(f"weights must have only the names {_LEARNED[1:]}, got {unknown}")
+    if unknown := [name for name in weights if name not in _PARAMETERS]:
+        raise ValueError(f"weights must have only the names {_PARAMETERS}, got {unknown}")
     tensors = Weights._make([weights.get(name) for name in Weights._fields])
     return tensors, Form(heads, dqk, dv, form == "paper")
 

@@ -68,7 +68,7 @@ class SplitSinkhorn(NamedTuple):
     def backward(pre: Tensor, post: Tensor, comb: Tensor, call: "SplitSinkhorn") -> Gradients:
         mixes, sums = _backward(pre, post, comb, call)
         scale, base = sums.split_with_sizes((3, sums.numel() - 3))
-        return dict(mixes=mixes, hc_scale=scale, hc_base=base)
+        return {"mixes": mixes, "hc_scale": scale, "hc_base": base}
 
 
 class SplitSinkhornBackward(NamedTuple):
