@@ -269,7 +269,7 @@ def concat(
 
 def split(whole: Tensor, batch: int, *sides: Any) -> None:
     if not certain(batch == 0):
-        concat(whole, None, *(*sides, batch))
+        concat(whole, None, *sides, batch=batch)  # type: ignore[misc]
 
 
 @constant

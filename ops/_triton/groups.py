@@ -24,7 +24,8 @@ def flat_entry(
 ) -> tuple[Callable[..., None], Callable[[tuple[Any, ...]], tuple[Any, ...]]]:
     """The entry of a kernel, and what turns that kernel's arguments into the entry's."""
     scope = {"__name__": function.__module__, "tl": tl, "body": jit(function)}
-    fields, given, constants, arguments = [], [], [], []  # A field is a name and an annotation.
+    fields: list[tuple[str, Any]] = []  # Names and annotations
+    given, constants, arguments = [], [], []
     for name, parameter in inspect.signature(function).parameters.items():
         kind = parameter.annotation
         if is_group(kind):
