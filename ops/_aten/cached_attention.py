@@ -58,4 +58,4 @@ def _hstu_layer_step(call: HSTULayerStep) -> tuple[Tensor, ...]:
 
 @aten_form.register
 def _cached_hstu_layer(call: CachedHSTULayer) -> tuple[Tensor, ...]:
-    return call.results(aten_form)
+    return call.results(lambda part: part.run() if isinstance(part, Concat) else aten_form(part))
