@@ -25,7 +25,7 @@ test-latest:
 	.venv-latest/bin/pip install --quiet --upgrade torch triton || $(NO_WHEEL)
 	CUDA_VISIBLE_DEVICES= .venv-latest/bin/$(PYTEST)
 
-# Every kernel and tile rule for every chip. It needs no GPU, and about an hour of one core.
+# Every kernel and tile rule for every chip. It needs no GPU, and about two hours of one core.
 test-compile: .venv/.dev
 	$(BIN)/python tests/compile_kernels.py
 

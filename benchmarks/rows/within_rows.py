@@ -127,7 +127,7 @@ def each_way(
     entries: Tensor,
     jt: JaggedTensor,
 ) -> Bench:
-    """A row whose peers repeat `entries`, each by another of torch's kernels, and `finish`."""
+    """A row whose peers repeat `entries`, and `finish`."""
 
     def selected() -> Tensor:
         return finish(spread(entries, jt))
@@ -135,7 +135,14 @@ def each_way(
     def indexed() -> Tensor:
         return finish(entries[row_ids(jt)])
 
-    peers = {"torch": lambda: selected, "torch indexing": lambda: indexed}
+    def compiled() -> Call:
+        fused = torch.compile(lambda owners: finish(entries[owners]), dynamic=False)
+        return lambda: fused(row_ids(jt))
+
+    peers: dict[str, Callable[[], Call]] = {"torch": lambda: selected}
+    peers["torch indexing"] = lambda: indexed
+    if DEVICE == "cuda":
+        peers["torch compiled"] = compiled
     return Bench(ours, selected, size(jt.values), peers=peers)
 
 
