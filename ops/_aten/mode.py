@@ -1,9 +1,11 @@
 """Replacing jagged's operators by torch's own while a model is exported."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -35,7 +37,9 @@ class AtenOnly(TorchFunctionMode):
         if "kernel" in schema.places:
             arguments[schema.places["kernel"]] = "pytorch"
         call = schema.pack(tuple(arguments))
-        results = call.run() if exportable else aten_form(call)
+        # Outside an export, autograd would object to how the PyTorch back end fills its results.
+        with contextlib.nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
+            results = call.run() if exportable else aten_form(call)
         if results is NotImplemented:
             name = name.removeprefix("jagged::")
             raise NotImplementedError(f"aten_only is for inference, and has no form of {name}")
