@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from . import timing
 from .rows import ALL
@@ -39,11 +40,15 @@ def check(actual: Any, expected: Any) -> None:
 def check_entry(bench: Bench, name: str, call: Call) -> None:
     """Check our result against the expected one, or a peer's against ours."""
     if name == "ours":
-        check((bench.checked or call)(), bench.expected())
+        checked, expected = bench.checked or call, bench.expected()
     elif isinstance(call, Peer):
-        check(call.checked(), (call.expected or bench.ours)())
+        checked, expected = call.checked, (call.expected or bench.ours)()
     else:
-        check(call(), bench.ours())
+        checked, expected = call, bench.ours()
+    # A call that wrote nothing could be lent the memory of an earlier, right result.
+    spoilt = [torch.full_like(x, 77) for x in 2 * tree_leaves(expected) if x.is_cuda]
+    del spoilt
+    check(checked(), expected)
 
 
 def measures(row: Row, call: Call, ours: bool) -> dict[str, Any]:
