@@ -82,6 +82,13 @@ def _seen(rows: Rows, task: Task, key: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _pinned_last(result: tl.tensor, HEAD: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """A group's last result is `pinned` where registers are scarce."""
+    SCARCE: tl.constexpr = C.BIASED or result.shape[1] > 128
+    return pinned(result, C.ASM and C.FAST and SCARCE and HEAD == C.GROUP - 1)
+
+
+@triton.jit
 def _attend(
     rows: Rows,
     task: Task,
@@ -124,7 +131,7 @@ def _attend(
             else:
                 weights = weights.to(v_tiles[n].dtype)
                 result = tl.dot(weights, v_tiles[n], result, input_precision=C.PRECISION)
-            updated += (pinned(result, C.ASM and C.FAST and C.BIASED and n == C.GROUP - 1),)
+            updated += (_pinned_last(result, n, C),)
         results = updated
     if C.SOFTMAX:
         queries = task.first + tl.arange(0, C.QUERIES)
@@ -157,7 +164,10 @@ def _attend_again(
 
 @triton.jit
 def _programs(slots: Slots, TILE: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The `range` of this program's tasks. Each is a slot and a group of heads."""
+    """The `range` of this program's tasks. Each is a slot and a group of heads.
+
+    Nothing may be hoisted out of that loop: kept through every task, it would spill.
+    """
     if C.BIASED:  # Such a launch has a program for each, which saves it the loop's registers.
         return 0, 1, 1
     else:
@@ -192,7 +202,7 @@ def forward_kernel(
     `bare_k` and `bare_v`, never descriptors, keep that rare path from costing registers.
     """
     begin, end, stride = _programs(slots, C.QUERIES, C)
-    for turn in range(begin, end, stride):
+    for turn in tl.range(begin, end, stride, disable_licm=True):
         slot, head = _slot_and_head(turn, C)
         task = query_task(rows, locate(rows, slots, slot, C.QUERIES), C)
         if task.first != NOWHERE:
@@ -227,7 +237,7 @@ def query_kernel(
     It writes the gradient of q, and adds its share of the bias tables' gradients.
     """
     begin, end, stride = _programs(slots, C.QUERIES, C)
-    for turn in range(begin, end, stride):
+    for turn in tl.range(begin, end, stride, disable_licm=True):
         slot, head = _slot_and_head(turn, C)
         task = query_task(rows, locate(rows, slots, slot, C.QUERIES), C)
         if task.first != NOWHERE:
@@ -262,7 +272,7 @@ def query_kernel(
                         summed += pull
                     narrowed = pull.to(k_tiles[n].dtype)
                     result = tl.dot(narrowed, k_tiles[n], results[n], input_precision=C.PRECISION)
-                    updated += (pinned(result, C.ASM and C.FAST and C.BIASED and n == C.GROUP - 1),)
+                    updated += (_pinned_last(result, n, C),)
                 results = updated
                 if C.BIASED:
                     add_bias_gradient(sums, tables, task, key, summed, found, k_tiles[0].dtype, C)
@@ -286,7 +296,7 @@ def key_kernel(
 ) -> None:
     """A program takes one head of one key tile through the queries that see it, for dk and dv."""
     begin, end, stride = _programs(slots, C.KEYS, C)
-    for turn in range(begin, end, stride):
+    for turn in tl.range(begin, end, stride, disable_licm=True):
         slot, head = _slot_and_head(turn, C)
         task = key_task(rows, slots, locate(rows, slots, slot, C.KEYS), seen_by, C)
         if task.first != NOWHERE:
