@@ -15,6 +15,7 @@ __all__ = ["add_selected", "concat", "resize", "running_total", "select", "split
 
 def _gather(out: Tensor, values: Tensor, starts: Tensor, offsets: Tensor) -> None:
     """Fill run r of `out`, as trusted `offsets` mark it, from item `starts[r]` of `values` on."""
+    torch._check(out.shape[0] >= 0)  # A trace cannot tell, for a size found by subtraction.
     if not any_empty(out, values):
         select_into(out, values, within(spans(starts, offsets, out.shape[0]), values.shape[0]))
 
