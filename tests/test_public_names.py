@@ -3,6 +3,9 @@
 import doctest
 import inspect
 import pkgutil
+import re
+import sys
+import tomllib
 
 import pytest
 import torch
@@ -67,3 +70,13 @@ def test_modules_import_only_public_names():
         if name.partition(".")[0] == "jagged" and not name.startswith("jagged.modules.")
     ]
     assert ours and not [(file, name) for file, name in ours if not is_public(name)]
+
+
+def test_modules_need_only_the_declared_dependencies():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    used = {
+        name.partition(".")[0]
+        for path in (ROOT / "modules").rglob("*.py")
+        for name in imports(path, ["jagged", "modules"])
+    }
+    assert used - {"jagged", *sys.stdlib_module_names} <= {re.split(r"\W", x)[0] for x in declared}
