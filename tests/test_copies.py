@@ -1,5 +1,8 @@
 """Known answers and errors of the copies and of bmm. The suites over all cases cover the rest."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -186,3 +189,15 @@ ERRORS = [
 def test_errors(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")
+def test_a_large_result_on_a_cpu_asks_for_huge_pages():
+    rows = JaggedTensor.from_lengths(torch.arange(3.0)[:, None].expand(3, 2**20), [1, 2])
+    padded = rows.to_padded(2)
+    assert torch.equal(padded, torch.tensor([[0.0, 0], [1, 2]])[..., None].expand(2, 2, 2**20))
+    maps = Path("/proc/self/smaps").read_text()
+    areas = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", maps)
+    middle = padded[1].data_ptr()
+    (flags,) = (flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16))
+    assert "hg" in flags.split()

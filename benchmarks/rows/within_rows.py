@@ -114,7 +114,8 @@ def filter_half(workload: str, width: int) -> Bench:
     total = int(mask.values.sum())
 
     def peer() -> Tensor:
-        kept = mask.values.nonzero_static(size=total)[:, 0]
+        flat = mask.values  # A GPU would sync for `nonzero`, which is the faster on a CPU.
+        kept = (flat.nonzero() if DEVICE == "cpu" else flat.nonzero_static(size=total))[:, 0]
         torch.searchsorted(kept, jt.offsets)
         return jt.values.index_select(0, kept)
 
@@ -188,5 +189,9 @@ ROWS = [
     ),
     *(row(build, "cpu", None, "skewed") for build in (positions, argsort, topk, cumsum)),
     *(row(build, "cliffs", None, "tiny", 128) for build in (filter_half, dot, multiply)),
-    *(row(build, "cpu", None, "skewed", 128) for build in (filter_half, dot, multiply)),
+    *(
+        row(build, "cpu", None, workload, 128)
+        for build in (filter_half, dot, multiply)
+        for workload in ("skewed", "tenfold")
+    ),
 ]

@@ -9,6 +9,7 @@ from .._core.runs import flat_rows, joined_runs, kept_runs, side_offsets, side_r
 from .._core.sizes import certain
 from .._core.sums import slot_sums
 from .._core.tensors import as_matrix, select_into, words
+from .memory import about_to_fill
 
 __all__ = ["add_selected", "concat", "resize", "running_total", "select", "split"]
 
@@ -17,6 +18,7 @@ def _gather(out: Tensor, values: Tensor, starts: Tensor, offsets: Tensor) -> Non
     """Fill run r of `out`, as trusted `offsets` mark it, from item `starts[r]` of `values` on."""
     torch._check(out.shape[0] >= 0)  # A trace cannot tell, for a size found by subtraction.
     if not any_empty(out, values):
+        about_to_fill(out)
         select_into(out, values, within(spans(starts, offsets, out.shape[0]), values.shape[0]))
 
 
@@ -44,6 +46,7 @@ def concat(
     # Gathering copies a whole item at a time and scattering an element, so the larger side is
     # gathered into every place, and the smaller one then overwrites its own.
     (small, small_places), (large, large_places) = sorted(parts, key=lambda part: part[0].shape[0])
+    about_to_fill(whole)
     sources = large_places.new_zeros(whole.shape[0])
     sources.scatter_(0, large_places, torch.arange(large.shape[0], device=large.device))
     torch.index_select(large, 0, sources, out=words(whole))
@@ -78,6 +81,7 @@ def resize(
     if not out.numel() or not values.numel():
         out.fill_(fill or 0)
         return
+    about_to_fill(out)
     out, target = flat_rows(out, out_offsets)
     values, source = flat_rows(values, offsets)
     kept, target_starts, source_starts = kept_runs(target, source, left)

@@ -7,6 +7,7 @@ from .._core.checks import is_traced, on_host
 from .._core.rows import item_rows, locate, trusted, within
 from .._core.runs import side_offsets
 from .._core.tensors import select_into, words
+from .memory import about_to_fill
 
 
 def ramps(out: Tensor, firsts: Tensor, step: int, offsets: Tensor) -> Tensor:
@@ -18,7 +19,7 @@ def ramps(out: Tensor, firsts: Tensor, step: int, offsets: Tensor) -> Tensor:
         return out.copy_(bases[item_rows(offsets, total)] + step * items)
     # The running sum of the differences takes no pass but this one over the items.
     started = int(torch.searchsorted(offsets, total))
-    out.fill_(step)
+    about_to_fill(out).fill_(step)
     out[0] = bases[0]
     return out.index_add_(0, offsets[1:started], bases[:started].diff()).cumsum_(0)
 

@@ -9,6 +9,7 @@ from .._core.checks import on_host
 from .._core.keys import comparable, sort_keys
 from .._core.rows import after_zero, doublings, item_rows, spans, trusted, within
 from .._core.runs import side_offsets
+from .memory import about_to_fill
 
 _CACHED = 2**19  # Items
 
@@ -31,10 +32,11 @@ def _like_rows(lengths: Tensor) -> Iterator[Tensor]:
 
 def _greatest(out: Tensor, values: Tensor, offsets: Tensor, target: Tensor, limit: int) -> None:
     """On a CPU, `topk` of rows of like length, padded. Only rows with ties need a sort."""
-    lengths, values = offsets.diff(), comparable(values)
+    lengths, values = offsets.diff(), comparable(values.detach())
     lowest = -torch.inf if values.is_floating_point() else torch.iinfo(values.dtype).min
     longest = int(lengths.max())
-    values = torch.cat([values, values.new_zeros(longest)])
+    room = about_to_fill(values.new_empty(values.shape[0] + longest))
+    values = torch.cat([values, values.new_zeros(longest)], out=room)
     beyond, found = torch.arange(2 * longest) >= longest, out.new_empty(out.shape[0] + 1)
     for rows in _like_rows(lengths):
         counts = lengths[rows]

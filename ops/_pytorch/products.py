@@ -8,6 +8,7 @@ from torch import Tensor
 from .._core.checks import on_host
 from .._core.rows import item_rows, trusted
 from .._core.tensors import accumulator
+from .memory import about_to_fill
 
 _CACHED = 2**18  # Elements that a CPU's cache holds, with room for a temporary
 
@@ -17,6 +18,7 @@ def _in_parts(out: Tensor, values: Tensor, offsets: Tensor) -> Iterable[tuple[Te
     whole = (out, values, item_rows(trusted(offsets, out.shape[0]), out.shape[0]))
     if not on_host(out):
         return [whole]
+    about_to_fill(out)
     step = max(_CACHED * len(values) // values.numel(), 1)
     return zip(*(tensor.split(step) for tensor in whole), strict=True)
 

@@ -7,6 +7,7 @@ from .._core.checks import on_host
 from .._core.rows import doublings, item_rows, locate, trusted
 from .._core.sums import widest
 from .._core.tensors import inexact, summable
+from .memory import about_to_fill
 
 _HUGE = 2.0**1000
 
@@ -37,12 +38,13 @@ def _in_one_pass(out: Tensor, values: Tensor, offsets: Tensor) -> bool:
     single, lasts = lasts.masked_select(lasts == firsts), lasts.masked_select(lasts > firsts)
     seconds = lasts - 1
     tails = values.index_select(0, seconds), values.index_select(0, lasts)
-    sums = values.to(dtype=torch.float64, copy=True).index_fill_(0, single, 0)
+    sums = about_to_fill(torch.empty_like(out, dtype=torch.float64))
+    sums.copy_(values).index_fill_(0, single, 0)
     sums.index_fill_(0, seconds, _HUGE).index_fill_(0, lasts, -_HUGE).cumsum_(0)
     if sums.index_select(0, lasts).any():
         return False
     running = sums[seconds - 1]  # Before a row of two lies the 0 that ends another, or the last.
     sums.index_copy_(0, seconds, running.add_(tails[0]))
     sums.index_copy_(0, lasts, running.add_(tails[1]))
-    out.copy_(sums).index_copy_(0, single, values.index_select(0, single))
+    about_to_fill(out).copy_(sums).index_copy_(0, single, values.index_select(0, single))
     return True
