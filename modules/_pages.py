@@ -99,7 +99,8 @@ class PageTable:
     def appending(self, users: Sequence[User], counts: Sequence[int]) -> Iterator[np.ndarray]:
         """Make room, yield the new items' slots to be written, and then lengthen the histories."""
         before = [self.histories.get(user, EMPTY) for user in users]
-        self.evict(self._victims(users, self.pages_needed(before, counts)))
+        if needed := self.pages_needed(before, counts):
+            self.evict(self._victims(users, needed))
         with self._changing():
             after, freed = {}, []
             for user, old, count in zip(users, before, counts, strict=True):
@@ -117,6 +118,9 @@ class PageTable:
 
     def _last_slots(self, histories: list[History], counts: Sequence[int]) -> np.ndarray:
         """Where each history's last `counts` items lie. Dropped ones get a spare page's slots."""
+        if all(count == 1 for count in counts):  # As in most live requests
+            last = [h.pages[-1] * self.size + (h.length - 1) % self.size for h in histories]
+            return np.array(last, np.int64)
         pages = np.concatenate([[self.count], *(history.pages for history in histories)])
         sizes = [(h.length - h.dropped, len(h.pages)) for h in histories]
         held, widths = np.array(sizes, np.int64).reshape(-1, 2).T

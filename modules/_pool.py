@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ._cached import Cacheable, Step
 from ._pages import History
-from ._replay import raw_stream, recorder_for
+from ._replay import Recorder, raw_stream, recorder_for
 
 # A graph for more candidates or events would hold too much memory: for events, all their keys and
 # values.
@@ -28,7 +29,7 @@ class Request(NamedTuple):
     candidates: bool
 
 
-Writes = list[tuple[Tensor, Tensor]]  # Planes of the pool, and `[planes, items, ...]` to put there
+Write = Callable[[np.ndarray], None]  # Puts events' keys and values at these slots of the pool
 
 
 class Plane(NamedTuple):
@@ -43,18 +44,25 @@ class _Buffers(NamedTuple):
 
     inputs: list[Tensor]  # The values, then the times
     out: Tensor
-    writes: Writes
+    slots: Tensor  # Where events go in the pool
 
 
 class _Graph(NamedTuple):
     buffers: _Buffers
     plan: Tensor
-    replay: Callable[[], None]
+    layers: Any
+    write: Any  # None for candidates
 
 
 def _step(offsets: Tensor, times: Sequence[Tensor], candidates: bool) -> Step:
     timestamps, query_times = times or (None, None)
     return Step(offsets, timestamps, query_times, candidates)
+
+
+def _new_buffers(request: Request, total: int) -> _Buffers:
+    x = request.values.new_zeros(total, request.values.shape[1])
+    slots, *times = (x.new_zeros(total, dtype=torch.int64) for _ in range(1 + len(request.times)))
+    return _Buffers([x, *times], torch.empty_like(x), slots)
 
 
 def _round_up(count: int, least: int) -> int:
@@ -87,6 +95,7 @@ class Pool:
         self._groups: list[tuple[Tensor, list[int]]] = []
         views: dict[int, Tensor] = {}
         count, size = shape
+        self._spare = count * size  # A slot that no user holds
         for kind in dict.fromkeys(planes):
             members = [index for index, plane in enumerate(planes) if plane == kind]
             with torch.inference_mode(False):
@@ -96,26 +105,35 @@ class Pool:
             self._groups.append((group, members))
         self._pages = [views[index] for index in range(len(planes))]
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._recorder: Recorder | None = None
         self.drop_graphs()
 
     def __del__(self) -> None:
         """torch would lend the memory again while a call on another stream still used it."""
         with contextlib.suppress(AttributeError, RuntimeError):
-            self._stream.synchronize()  # type: ignore[union-attr]
+            self._wait()
+
+    def _wait(self) -> None:
+        if self._stream is not None:
+            if self._recorder is not None:
+                self._recorder.join(self._stream)
+            self._stream.synchronize()
 
     def drop_graphs(self) -> None:
         """Forget the graphs, which hold the addresses of the weights."""
-        if self._stream is not None:
-            self._stream.synchronize()
+        self._wait()
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._buffers: dict[tuple[Any, ...], _Buffers] = {}
         self._failures: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._recorder = recorder_for(self.device)
 
     def take_turn(self) -> None:
-        """Make the current stream wait for the last call, if that was on another."""
-        last = self._stream
-        if last is not None and last.cuda_stream != raw_stream(self.device):
+        """Make the current stream wait for all of the last call."""
+        if (last := self._stream) is None:
+            return
+        if self._recorder is not None:
+            self._recorder.join(last)
+        if last.cuda_stream != raw_stream(self.device):
             stream = torch.cuda.current_stream(self.device)
             stream.wait_stream(last)
             self._stream = stream
@@ -127,15 +145,16 @@ class Pool:
         read = offsets.cpu if self._recorder is None else self._recorder.read_later(offsets)
         return lambda: read().tolist()
 
-    def run(self, request: Request, replay: bool) -> tuple[Tensor, Writes]:
-        """The output, and what to `write` for events before the next run. The pool is only read."""
+    def run(self, request: Request, replay: bool) -> tuple[Tensor, Write]:
+        """The output, and what stores events if called before the next run. This only reads."""
         total, rows = request.values.shape[0], len(request.histories)
         width = max([len(history.pages) for history in request.histories], default=0)
         most = _MOST_CANDIDATES if request.candidates else _MOST_EVENTS
         if replay and self._recorder is not None and 0 < total <= most:
             # One more row takes the padding. Tables of pages widen fourfold, as they cost little.
             wide = 1 << (max(width - 1, 63).bit_length() + 1 & -2)
-            if results := self._replay(request, _round_up(total, 32), _round_up(rows, 8) + 1, wide):
+            padded = (_round_up(total, 32), _round_up(rows, 8) + 1, wide)
+            if results := self._replay(self._recorder, request, *padded):
                 self.replays += 1
                 return results
         self.eager_calls += 1
@@ -145,20 +164,14 @@ class Pool:
             step = self._after(step, plan, rows)
         # A copy lets the rest of each layer's projection go.
         out, new = self._layers(request.values, step, Tensor.contiguous)
-        writes = [
-            (group[place, None], new[index][None])
-            for group, members in self._groups
-            for place, index in enumerate(members)
-            if index < len(new)
-        ]
-        return out, writes
+        return out, functools.partial(self._write, new)
 
-    def write(self, writes: Writes, slots: np.ndarray) -> None:
+    def _write(self, new: list[Tensor], slots: np.ndarray) -> None:
         staged = self._staging(len(slots))
         staged.numpy()[:] = slots
         index = staged.to(self.device, non_blocking=True)
-        for planes, items in writes:
-            planes.index_copy_(1, index, items[:, : len(slots)])
+        for pages, items in zip(self._pages, new, strict=False):
+            pages.flatten(0, 1).index_copy_(0, index, items)
 
     def _staging(self, size: int) -> Tensor:
         """Host memory that the device can read later. torch lends it again only after that."""
@@ -213,53 +226,60 @@ class Pool:
         return x, new
 
     def _replay(
-        self, request: Request, total: int, rows: int, width: int
-    ) -> tuple[Tensor, Writes] | None:
+        self, recorder: Recorder, request: Request, total: int, rows: int, width: int
+    ) -> tuple[Tensor, Write] | None:
         values, batch = request.values, len(request.histories)
         form = (total, values.shape[1], values.dtype, len(request.times), request.candidates)
         key, staged = (rows, width, *form), self._plan(request, total, rows, width)
-        if key not in self._graphs:
+        if (graph := self._graphs.get(key)) is None:
             if self._failures[key] >= _MOST_FAILURES or len(self._graphs) >= _MOST_GRAPHS:
                 return None
             with torch.inference_mode(False), torch.no_grad():
-                buffers = self._buffers.get(form) or self._new_buffers(request, total)
+                buffers = self._buffers.get(form) or _new_buffers(request, total)
                 plan = staged.to(self.device, copy=True)
-                replay = self._record(buffers, plan, rows, request.candidates)
-            if replay is None:
+                graph = self._record(recorder, buffers, plan, rows, request.candidates)
+            if graph is None:
                 self._failures[key] += 1
                 return None
-            self._buffers[form], self._graphs[key] = buffers, _Graph(buffers, plan, replay)
-        (buffers, plan, replay), count = self._graphs[key], values.shape[0]
-        plan.copy_(staged, non_blocking=True)
+            self._buffers[form], self._graphs[key] = buffers, graph
+        buffers, count = graph.buffers, values.shape[0]
+        graph.plan.copy_(staged, non_blocking=True)
         if batch > 1:
-            plan[: batch + 1].copy_(request.offsets)
+            graph.plan[: batch + 1].copy_(request.offsets)
         for padded, given in zip(buffers.inputs, (values, *request.times), strict=True):
             padded[:count].copy_(given)
-        replay()
-        return buffers.out[:count].clone(), buffers.writes
+        recorder.replay(graph.layers)
 
-    def _new_buffers(self, request: Request, total: int) -> _Buffers:
-        x = request.values.new_zeros(total, request.values.shape[1])
-        times = [x.new_zeros(total, dtype=torch.int64) for _ in request.times]
-        planes = 0 if request.candidates else 2 * len(self.layers) + bool(times)
-        writes = [
-            (group, group.new_empty(len(members), total, *group.shape[2:]))
-            for group, members in self._groups
-            if members[0] < planes
-        ]
-        return _Buffers([x, *times], torch.empty_like(x), writes)
+        def write(slots: np.ndarray) -> None:
+            """Only the next call waits for this, and the events' output does not."""
+            padded = np.full(total, self._spare, np.int64)
+            padded[:count] = slots
+            recorder.replay_aside(graph.write, self._stream, buffers.slots, padded)
+
+        return buffers.out[:count].clone(), write
 
     def _record(
-        self, buffers: _Buffers, plan: Tensor, rows: int, candidates: bool
-    ) -> Callable[[], None] | None:
-        assert self._recorder is not None
+        self, recorder: Recorder, buffers: _Buffers, plan: Tensor, rows: int, candidates: bool
+    ) -> _Graph | None:
+        """The write reads what the layers leave in the graphs' memory, so none may run between."""
         x, *times = buffers.inputs
         step = self._after(_step(_sections(plan, rows)[0], times, candidates), plan, rows)
+        new: list[Tensor] = []
 
-        def call() -> None:
-            out, new = self._layers(x, step, lambda part: part)
+        def run() -> None:
+            new.clear()
+            out, new[:] = self._layers(x, step, lambda part: part)
             buffers.out.copy_(out)
-            for (_, items), (_, members) in zip(buffers.writes, self._groups, strict=False):
-                torch.stack([new[index] for index in members], out=items)
 
-        return self._recorder.record(call)
+        def write() -> None:
+            for group, members in self._groups:
+                if members[0] < len(new):
+                    group.index_copy_(1, buffers.slots, torch.stack([new[n] for n in members]))
+
+        if (layers := recorder.record(run)) is None:
+            return None
+        if candidates:
+            return _Graph(buffers, plan, layers, None)
+        buffers.slots.fill_(self._spare)  # Recording runs it once.
+        stored = recorder.record(write)
+        return None if stored is None else _Graph(buffers, plan, layers, stored)

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,11 +64,11 @@ class Recorder:
         except IndexError:
             with torch.cuda.device(device):
                 self._side = _new_stream(device)
-        self._ready = torch.cuda.Event()
+        self._ready, self._done, self._busy = torch.cuda.Event(), torch.cuda.Event(), False
         weakref.finalize(self, _finish, self._side, self._pool, self._graphs).atexit = False
 
-    def record(self, call: Callable[[], None]) -> Callable[[], None] | None:
-        """A function that replays `call`, or None if that cannot be recorded, as when it syncs."""
+    def record(self, call: Callable[[], None]) -> Any:
+        """A graph of `call`, or None if that cannot be recorded, as when it syncs."""
         stream = torch.cuda.current_stream(self._device)
         self._side.wait_stream(stream)
         try:
@@ -80,7 +81,7 @@ class Recorder:
         finally:
             stream.wait_stream(self._side)
 
-    def _capture(self, call: Callable[[], None]) -> Callable[[], None]:
+    def _capture(self, call: Callable[[], None]) -> ctypes.c_void_p:
         side, index = ctypes.c_void_p(self._side.cuda_stream), self._device.index
         recorded, graph = ctypes.c_void_p(), ctypes.c_void_p()
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, self._pool)
@@ -96,11 +97,35 @@ class Recorder:
             torch._C._cuda_endAllocateToPool(index, self._pool)
             if recorded:
                 _driver().cuGraphDestroy(recorded)
-        return functools.partial(self._launch, graph)
+        return graph
 
-    def _launch(self, graph: ctypes.c_void_p) -> None:
+    def replay(self, graph: Any) -> None:
+        """Queue a graph on the current stream."""
         with torch.cuda.device(self._device.index):
             _call("cuGraphLaunch", graph, ctypes.c_void_p(raw_stream(self._device)))
+
+    def replay_aside(self, graph: Any, after: Any, place: Tensor, given: np.ndarray) -> None:
+        """Copy `given` to `place` and queue a graph, which only a `join` waits for.
+
+        Both follow all that is on the stream `after` so far.
+        """
+        side, self._busy = ctypes.c_void_p(self._side.cuda_stream), True
+        self._ready.record(after)
+        self._ready.wait(self._side)
+        try:
+            with torch.cuda.device(self._device.index):
+                # The driver has its own copy of unpinned memory when this returns.
+                copy = (place.data_ptr(), given.ctypes.data, given.nbytes)
+                _call("cuMemcpyHtoDAsync_v2", *map(ctypes.c_void_p, copy), side)
+                _call("cuGraphLaunch", graph, side)
+        finally:
+            self._done.record(self._side)
+
+    def join(self, stream: torch.cuda.Stream) -> None:
+        """Make `stream` wait for the last `replay_aside`."""
+        if self._busy:
+            self._done.wait(stream)
+            self._busy = False
 
     def read_later(self, tensor: Tensor) -> Callable[[], Tensor]:
         """A function that copies `tensor` to the host, and waits for no work queued after now."""

@@ -148,9 +148,9 @@ class KVStore:
             if total > math.prod(self._shape):  # Refuse it before it can exhaust the memory.
                 self._table.pages_needed(histories, _counts(read_offsets(), total))
             # The GPU starts on the events while the host finds them room.
-            out, writes = self._pool.run(request, self._use_graphs and not self._contextual)
+            out, write = self._pool.run(request, self._use_graphs and not self._contextual)
             with self._table.appending(users, _counts(read_offsets(), total)) as slots:
-                self._pool.write(writes, slots)
+                write(slots)
                 self._timed = bool(request.times)
         return events.with_values(out)
 

@@ -42,7 +42,15 @@ class Rerun:
 
     def record(self, call):
         call()
-        return lambda: self.skipping or call()
+        return call
+
+    def replay(self, graph):
+        if not self.skipping:
+            graph()
+
+    def replay_aside(self, graph, after, place, given):
+        place.copy_(torch.from_numpy(given))
+        self.replay(graph)
 
     def read_later(self, tensor):
         return tensor.cpu
@@ -202,6 +210,20 @@ def test_large_requests_in_bfloat16_and_scores_that_never_sync():
         mirror.store.score([1, 2], *request)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_the_next_call_waits_for_an_appends_write():
+    mirror = Mirror(make_layer(), 64)
+    mirror.append([1], [5])
+    mirror.score([1], [2])
+    event, candidates = mirror.request([1]), mirror.request([2])
+    with torch.cuda.stream(mirror.store._pool._recorder._side):
+        torch.cuda._sleep(10**9)
+    mirror.store.append([1], *event)
+    found = mirror.store.score([1], *candidates)
+    mirror.histories[1] = mirror.whole([1], event)
+    mirror.check(found, mirror.whole([1], candidates), candidates, True)
 
 
 @pytest.mark.gpu
