@@ -74,6 +74,22 @@ def assert_trains_without_recompiling(subject, backend):
                 assert_same(step(compiled, lengths), step(module, lengths), lengths)
 
 
+def test_floats_stay_constants_until_they_change():
+    """As inputs of the graph, they would cost each call more than a small layer's kernels do."""
+
+    def counted(graph, inputs):
+        doubles.append(sum(getattr(x, "dtype", None) == torch.float64 for x in inputs))
+        return graph
+
+    torch.compiler.reset()
+    doubles, x = [], jagged.JaggedTensor.from_lengths(torch.ones(3), [2, 1])
+    compiled = torch.compile(lambda x, gain: x.sum() * gain, dynamic=True, backend=counted)
+    with jagged.dynamic_sizes():
+        for gain in (0.5, 1.5, 2.5):
+            assert compiled(x, gain).tolist() == [2 * gain, gain]
+    assert doubles == [0, 1]
+
+
 def test_every_module_is_a_subject():
     never_traced = {"KVStore", "Objective", "stochastic_length"}
     assert set(modules.__all__) - never_traced <= set(subjects.BY_NAME)

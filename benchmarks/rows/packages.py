@@ -40,8 +40,8 @@ def packaged() -> Any:
 
 
 @functools.cache
-def compiled() -> Any:
-    model = torch.compile(layers(), fullgraph=True, dynamic=True)
+def compiled(**options: Any) -> Any:
+    model = torch.compile(layers(), fullgraph=True, dynamic=True, options=options)
     with jagged.dynamic_sizes(), torch.no_grad():
         model(*request(3, 100, 10))
     return lambda *args: model(*args).values
@@ -63,4 +63,7 @@ ROWS = [
     _row("package one user", 1 / 3, packaged, 1, 256, 16),
     _row("package 32 users", 1.15, packaged, 32, 3072, 2048, memory=1024),
     _row("compiled one user", 1 / 2, compiled, 1, 256, 16),
+    _row(
+        "compiled to C++ one user", 1 / 2, functools.partial(compiled, cpp_wrapper=True), 1, 256, 16
+    ),
 ]

@@ -29,6 +29,7 @@ def dynamic_sizes() -> Iterator[None]:
     options: dict[str, Any] = {"shape_padding": False}
     if versions.KNOWN_TORCH:
         _mend_inductor_views()
+        _keep_floats_static()
     if versions.INDUCTOR_NEEDS_SIZES:
         _mend_inductor_slices()
         options["triton.max_tiles"] = 1  # A grid of two axes divides by zero when one is empty.
@@ -39,6 +40,25 @@ def dynamic_sizes() -> Iterator[None]:
 def _size_oblivious(on: bool) -> Any:
     config: Any = importlib.import_module("torch.fx.experimental._config")
     return config.patch(backed_size_oblivious=on, use_duck_shape=False)
+
+
+@functools.cache
+def _keep_floats_static() -> None:
+    """Treat a float as constant until it changes, as torch does without `dynamic=True`.
+
+    Otherwise each call makes two tensors of every float, such as each layer's `alpha`.
+    """
+    builder: Any = importlib.import_module("torch._dynamo.variables.builder")
+    config: Any = importlib.import_module("torch.fx.experimental._config")
+    wrap = builder.VariableBuilder.wrap_symfloat
+
+    def wrap_symfloat(*args: Any) -> Any:
+        if not config.backed_size_oblivious:
+            return wrap(*args)
+        with builder.config.patch(assume_static_by_default=True):
+            return wrap(*args)
+
+    builder.VariableBuilder.wrap_symfloat = wrap_symfloat
 
 
 @functools.cache
