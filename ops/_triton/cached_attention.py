@@ -20,11 +20,11 @@ class _Tiles(NamedTuple):
     queries: int
     keys: int
     stages: int
-    least_steps: int = 8  # The fewest tiles of keys that are worth a piece of their own
+    least_steps: int = 4  # The fewest tiles of keys that are worth a piece of their own
     programs: int = 2  # How many share a multiprocessor
     warps: int = 4
-    merged_lines: int = 8
-    merged_at_once: int = 4
+    merged_lines: int = 4
+    merge_stages: int = 8
 
 
 def _tiles(like: Tensor, width: int, paged: bool, biased: bool) -> _Tiles:
@@ -91,5 +91,5 @@ def forward(out: Tensor, q: Tensor, k: Tensor, v: Tensor, spec: CachedSpec) -> N
         *(out, pieces, spec.scale),
         C=config,
         LINES=tiles.merged_lines,
-        AT_ONCE=tiles.merged_at_once,
+        STAGES=tiles.merge_stages,
     )

@@ -286,7 +286,7 @@ def merge_kernel(
     scale: tl.float32,
     C: tl.constexpr,
     LINES: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program adds up, in a fixed order, the pieces of `LINES` queries of one head of a tile."""
     tile, line = tl.program_id(0) // (C.QUERIES // LINES), tl.program_id(0) * LINES % C.QUERIES
@@ -298,26 +298,19 @@ def merge_kernel(
         return
     lines = line + tl.arange(0, LINES)
     real = corner + lines < end
-    result = tl.zeros([LINES, AT_ONCE, C.WIDE_V], tl.float32)
-    mass = tl.zeros([LINES, AT_ONCE], tl.float32)
-    peak = mass + LOWEST
-    for first in range(0, count, AT_ONCE):
-        piece = first + tl.arange(0, AT_ONCE)[None, :]
+    result, mass = tl.zeros([LINES, C.WIDE_V], tl.float32), tl.zeros([LINES, 1], tl.float32)
+    peak, held = mass + LOWEST, real[:, None]
+    for piece in tl.range(count, num_stages=STAGES):
         places = (tile + piece * C.HEADS) * C.QUERIES + lines[:, None]
-        held = real[:, None] & (piece < count)
-        pointers = pieces.sums + places[:, :, None] * C.WIDE_V + tl.arange(0, C.WIDE_V)
-        sums = tl.load(pointers, held[:, :, None], other=0.0)
+        sums = tl.load(pieces.sums + places * C.WIDE_V + tl.arange(0, C.WIDE_V), held, other=0.0)
         if C.SOFTMAX:
             peaks = tl.load(pieces.norms + 2 * places, held, other=LOWEST)
             masses = tl.load(pieces.norms + 2 * places + 1, held, other=0.0)
             top = tl.maximum(peak, peaks)
             old, new = tl.exp2(peak - top), tl.exp2(peaks - top)
-            result = result * old[:, :, None] + sums * new[:, :, None]
-            peak, mass = top, mass * old + masses * new
+            result, peak, mass = result * old + sums * new, top, mass * old + masses * new
         else:
             result += sums
     if C.SOFTMAX:
-        shares = tl.exp2(peak - tl.max(peak, 1, keep_dims=True))
-        shares /= tl.where(real[:, None], tl.sum(mass * shares, 1, keep_dims=True), 1.0)
-        result *= shares[:, :, None]
-    _store(out, corner + lines, head, real, tl.sum(result, 1) * scale, C)
+        result /= tl.where(held, mass, 1.0)
+    _store(out, corner + lines, head, real, result * scale, C)
