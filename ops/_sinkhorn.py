@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._core import checks
@@ -97,7 +98,7 @@ class SplitSinkhornBackward(NamedTuple):
             call.hc_scale.contiguous(),
             call.hc_base.contiguous(),
         )
-        out, backend = mixes.new_empty(*mixes.shape), _SINKHORN.choose(call.kernel, mixes)
+        out, backend = torch.empty_like(mixes), _SINKHORN.choose(call.kernel, mixes)
         grads = self.grad_pre.contiguous(), self.grad_post.contiguous(), self.grad_comb.contiguous()
         settings = (call.hc_mult, call.sinkhorn_iters, call.eps)
         return out, backend.backward(out, *grads, mixes, scale, base, *settings)

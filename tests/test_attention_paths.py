@@ -53,6 +53,13 @@ def test_short_rows_share_tiles_beside_long_ones(name, paths):
     check(case_named(name), Kernel.TRITON, Batch(lengths, (8,), torch.float16, torch.int32))
 
 
+@pytest.mark.parametrize("name", ["ranks", "softmax"])
+def test_wide_heads_leave_a_last_short_row_to_the_shared_tiles(name, paths):
+    """Their programs take one task each, so there are some for the slots that no row uses."""
+    paths(crowded=True)
+    check(case_named(name), Kernel.TRITON, Batch([66, 2, 5], (72,)))
+
+
 @pytest.mark.parametrize("name", ["causal", "softmax"])
 def test_a_nan_never_leaves_its_row_in_a_shared_tile(name, paths):
     paths(crowded=True)
@@ -84,13 +91,13 @@ def test_large_batches(name, size, dtype, paths, data):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["causal", "ranks", "softmax"])
-def test_many_tasks_for_each_program_give_the_same_bits(name):
-    lengths = [2000, *range(0, 700, 3)]
-    tensors = case_named(name, 2).inputs(Batch(lengths, (128,), torch.bfloat16))
-    first, second = (run(case_named(name, 2), Kernel.TRITON, leaves(tensors)) for _ in range(2))
+@pytest.mark.parametrize(("name", "heads"), [("causal", 3), ("ranks", 2), ("softmax", 2)])
+def test_many_tasks_for_each_program_give_the_same_bits(name, heads):
+    case, lengths = case_named(name, heads), [2000, *range(0, 700, 3)]
+    tensors = case.inputs(Batch(lengths, (128,), torch.bfloat16))
+    first, second = (run(case, Kernel.TRITON, leaves(tensors)) for _ in range(2))
     exact = leaves([x.double() if x.is_floating_point() else x for x in tensors])
-    expected = run(case_named(name, 2), Kernel.PYTORCH, exact)
+    expected = run(case, Kernel.PYTORCH, exact)
     for one, other, wanted in zip(first, second, expected, strict=True):
         assert torch.equal(one, other)
         assert (one - wanted).norm() < 1e-2 * wanted.norm()
@@ -114,6 +121,8 @@ def test_an_unknown_triton_takes_the_plain_path(extras, paths, monkeypatch):
     paths(large=True)
     for name in ("launch.KNOWN_TRITON", "attention.settings.KNOWN_TRITON"):
         monkeypatch.setattr(f"jagged.ops._triton.{name}", False)
+    settings = pytest.importorskip("jagged.ops._triton.attention.settings")
+    monkeypatch.setattr(settings, "_configure", settings._configure.__wrapped__)  # Uncached
     monkeypatch.setattr("jagged.ops._triton.attention.passes._gluon_modules", None)
     check(attention_case("plain", extras), Kernel.TRITON, Batch([150, 3], (64,), torch.float16))
 

@@ -111,7 +111,7 @@ def test_a_package_plans_its_attention(launches_recorded, tmp_path):
         targets = torch.tensor(lengths, dtype=torch.int64, device=DEVICE) // 2
         return JaggedTensor.from_lengths(values, lengths), targets
 
-    spy = mock.patch.object(passes, "planned_kernel", wraps=passes.planned_kernel)
+    spy = mock.patch.object(passes.planned_kernel, "launch", wraps=passes.planned_kernel.launch)
     with jagged.use_kernel(Kernel.TRITON), spy as planned:
         if DEVICE == "cuda":
             path = jagged.package(
@@ -201,7 +201,7 @@ from jagged.ops._triton import copy, traced
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 compile_kernels.compile_instead_of_launching(90)
 
-def show(self, programs, *args, **constants):
+def show(self, programs, args, constants):
     entry = traced._Entry(self, args, constants)
     kernel, fake = entry.kernel(), torch._subclasses.FakeTensorMode().from_tensor
     kernel.warmup(**entry.arguments, grid=(1,))
@@ -209,20 +209,21 @@ def show(self, programs, *args, **constants):
     indices = kernel_side_table.add_kernel(kernel), kernel_side_table.add_constant_args({})
     print(*get_mutated_tensors(*indices, arguments, {}))
 
-type(copy._join_kernel).__call__ = show
-x, offsets = torch.ones(2, 4), torch.tensor([0, 2])
-copy.concat(x, offsets, x, x, offsets, offsets, 0)
-copy.split(x, 1, x, x, offsets, offsets, 0)
+type(copy._join_kernel).launch = show
+(x, left, right), (offsets, *sides) = torch.ones(3, 2, 4), torch.tensor([[0, 2]] * 3)
+copy.concat(x, offsets, left, right, *sides, 0)
+copy.split(x, 1, left, right, *sides, 0)
+copy.split(x, 1, left, left, *sides, 0)
 """
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile for this GPU")
 def test_torch_is_told_just_what_a_kernel_writes():
-    """That is the whole and its offsets in a concat, and the two sides in a split."""
+    """That is the whole and its offsets in a concat, and the two sides in a split, each once."""
     environment = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
     del environment["TRITON_INTERPRET"]
     output = subprocess.check_output([sys.executable, "-c", WRITES], env=environment, text=True)
-    assert output.splitlines() == ["arg0 arg5", "arg1 arg2"]
+    assert output.splitlines() == ["arg0 arg5", "arg1 arg2", "arg1"]
 
 
 WITHOUT_JAGGED = """

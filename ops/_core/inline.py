@@ -37,12 +37,14 @@ def symbols(sizes: Any) -> set[Any]:
 def settled(call: Any) -> Any:
     """`call` with plain ints for the sizes that a trace has come to fix, as tile rules need."""
 
+    views: dict[int, Tensor] = {}  # A tensor that is given twice stays one.
+
     def size(value: Any) -> Any:
         return int(value) if isinstance(value, SymInt) and not symbols(value) else value
 
     def argument(value: Any) -> Any:
         if isinstance(value, Tensor) and any(size(n) is not n for n in value.shape):
-            return value.view([*map(size, value.shape)])
+            return views.setdefault(id(value), value.view([*map(size, value.shape)]))
         return size(value)
 
     return pytree.tree_map(argument, call)

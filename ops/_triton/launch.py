@@ -21,6 +21,7 @@ from .groups import flat_entry, is_group
 # Triton's own launch spends most of its time working out which compiled kernel to run. With these
 # versions, whose launchers take the arguments used below, that answer is remembered here.
 KNOWN_TRITON = known_triton(triton.__version__)
+_OPTIONS = {"enable_fp_fusion": True}  # Triton means to turn its default off.
 _MOST_VARIANTS = 1024
 _PLAIN_SHARED = 48 * 1024  # A kernel must ask for more shared memory than this.
 _OWN_SHARED = 4 * 1024  # The most that a kernel here declares for itself, unseen by Triton
@@ -106,15 +107,24 @@ class Launcher:
             run, setup, tail = variant
             run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
             return
-        constants = constants | {"enable_fp_fusion": True}  # Triton means to turn its default off.
         if KNOWN_TRITON:
-            _leave_room(self.jit.warmup(*args, grid=(programs,), **constants))
-        compiled = self.jit[(programs,)](*args, **constants)
+            _leave_room(self.compile(given, constants))
+        compiled = self.jit[(programs,)](*args, **constants, **_OPTIONS)
         if KNOWN_TRITON and compiled is not None:
             if len(self._variants) >= _MOST_VARIANTS:
                 self._variants.clear()
             tail = [constants.get(name) for name in self._constants]
             self._variants[key] = (*_entry_point(compiled), tail)
+
+    def compile(self, given: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+        """Compile what a launch with these would run."""
+        args = given if self._flatten is None else self._flatten(given)
+        with torch.cuda.device(args[0].get_device()):
+            compiled = self.jit.warmup(*args, grid=(1,), **constants, **_OPTIONS)
+        if compiled is not None and bare_launcher(triton.__version__):
+            # Each kernel has a launcher of its own, which the C compiler puts in Triton's cache.
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+        return compiled
 
     def _interpret(self, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         if programs:

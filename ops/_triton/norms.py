@@ -1,7 +1,6 @@
 """Norms of items on Triton. The PyTorch back end says what each computes."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from .._core.dropout import Dropout
 from .._core.tensors import contiguous
 from .._norms import LAYER_NORM, Form
 from .._pytorch.norms import Pair
-from .launch import Launcher, cdiv, power_of_two, processors
+from .launch import Constants, Launcher, cdiv, power_of_two, processors
 from .norms_kernels import (
     gate_backward_kernel,
     gate_kernel,
@@ -29,25 +28,21 @@ _PROGRAMS_PER_PROCESSOR = 24  # In a backward, where each program leaves one par
 
 
 @functools.cache
-def _tiling(kernel: Launcher, whole: int, groups: int, form: Form) -> dict[str, Any]:
+def _constants(kernel: Launcher, whole: int, groups: int, form: Form, **layout: int) -> Constants:
     width = whole // groups
     wide, (tile, thread) = power_of_two(width), _SHARES[kernel]
     lines = min(max(tile // wide, 1), 64)
     warps = min(max(lines * wide // (32 * thread), 1), 16)
-    norm = {
-        "GROUPS": groups * (form.norm == "group"),
-        "CENTER": form.norm != "rms",
-        "EPS": form.eps,
-    }
-    return {"LINES": lines, "WIDTH": width, "WIDE": wide, **norm, "num_warps": warps}
+    norm = dict(GROUPS=groups * (form.norm == "group"), CENTER=form.norm != "rms", EPS=form.eps)
+    return Constants(LINES=lines, WIDTH=width, WIDE=wide, **norm, **layout, num_warps=warps)
 
 
 def _plan(
-    kernel: Launcher, x: Tensor, weight: Tensor | None, form: Form
-) -> tuple[int, dict[str, Any]]:
-    """The number of tiles, and the constants that describe one."""
+    kernel: Launcher, x: Tensor, weight: Tensor | None, form: Form, **layout: int
+) -> tuple[int, Constants]:
+    """The number of tiles, and the kernel's constants."""
     groups = form.groups(weight)
-    tiling = _tiling(kernel, int(x.shape[1]), int(groups), form)
+    tiling = _constants(kernel, int(x.shape[1]), int(groups), form, **layout)
     return cdiv(x.shape[0] * groups, tiling["LINES"]), tiling
 
 
@@ -58,10 +53,11 @@ def _run_backward(
     affine: Pair,
     form: Form,
     *scalars: float,
-    **constants: Any,
+    **layout: int,
 ) -> Pair:
     """Run the backward of a norm of x, and add up its programs' sums in a fixed order."""
-    (tiles, tiling), groups = _plan(kernel, x, affine[0], form), form.groups(affine[0])
+    tiles, tiling = _plan(kernel, x, affine[0], form, **layout)
+    groups = tiling["GROUPS"] or 1
     # With a multiple of the groups, each line of a program's tiles stays in one group.
     programs = cdiv(min(tiles, _PROGRAMS_PER_PROCESSOR * processors(x)), groups) * groups
     sums, width = None, x.shape[1]
@@ -69,8 +65,13 @@ def _run_backward(
         lines = tiling["LINES"] * programs // groups
         shape = (2, lines, groups) if tiling["GROUPS"] else (2, programs, width)
         sums = x.new_empty(shape, dtype=torch.float32)
-    kernel(programs, *tensors, sums, x.shape[0], *scalars, **constants, **tiling)
-    return (None, None) if sums is None else (sums[0].sum(0), sums[1].sum(0))
+    kernel.launch(programs, (*tensors, sums, x.shape[0], *scalars), tiling)
+    if sums is None:
+        return None, None
+    if any(part is not None and part.dtype == sums.dtype for part in affine):
+        return sums[0].sum(0), sums[1].sum(0)  # No cast will copy them, so they may not be views.
+    for_weight, for_bias = sums.sum(1).unbind()
+    return for_weight, for_bias
 
 
 def normalize(
@@ -83,7 +84,8 @@ def normalize(
     form: Form = LAYER_NORM,
 ) -> None:
     tiles, tiling = _plan(normalize_kernel, x, weight, form)
-    normalize_kernel(tiles, normed, out, x, *contiguous(weight, bias, shift), x.shape[0], **tiling)
+    arguments = (normed, out, x, *contiguous(weight, bias, shift), x.shape[0])
+    normalize_kernel.launch(tiles, arguments, tiling)
 
 
 def normalize_backward(
@@ -97,7 +99,12 @@ def normalize_backward(
 ) -> Pair:
     tensors = (dx, normed, grad, x, *contiguous(weight, bias))
     return _run_backward(
-        normalize_backward_kernel, tensors, x, (weight, bias), form, NORMED_STRIDE=normed.stride(0)
+        normalize_backward_kernel,
+        tensors,
+        x,
+        (weight, bias),
+        form,
+        NORMED_STRIDE=int(normed.stride(0)),
     )
 
 
@@ -110,15 +117,10 @@ def gate(
     dropout: Dropout,
     form: Form = LAYER_NORM,
 ) -> None:
-    tiles, tiling = _plan(gate_kernel, a, weight, form)
-    gate_kernel(
-        tiles,
-        *(gated, uvqk, a, *contiguous(weight, bias), dropout.seed),
-        *(a.shape[0], dropout.threshold, dropout.gain),
-        GATE_STRIDE=uvqk.stride(0),
-        CONCAT=gated.shape[1] > a.shape[1],
-        **tiling,
-    )
+    stride, concat = int(uvqk.stride(0)), bool(gated.shape[1] > a.shape[1])
+    tiles, tiling = _plan(gate_kernel, a, weight, form, GATE_STRIDE=stride, CONCAT=concat)
+    tensors = (gated, uvqk, a, *contiguous(weight, bias), dropout.seed)
+    gate_kernel.launch(tiles, (*tensors, a.shape[0], dropout.threshold, dropout.gain), tiling)
 
 
 def gate_backward(
@@ -137,7 +139,7 @@ def gate_backward(
         gate_backward_kernel,
         (buffer, da, grad, uvqk, a, *contiguous(weight, bias), dropout.seed),
         *(a, (weight, bias), form, dropout.threshold, dropout.gain),
-        D_GATE_STRIDE=buffer.shape[1],
-        GATE_STRIDE=uvqk.stride(0),
-        CONCAT=gated_width > a.shape[1],
+        D_GATE_STRIDE=int(buffer.shape[1]),
+        GATE_STRIDE=int(uvqk.stride(0)),
+        CONCAT=bool(gated_width > a.shape[1]),
     )

@@ -65,7 +65,9 @@ class _Entry:
 
     def _spell(self, value: Any, kind: Any) -> str:
         """The expression that gives the real kernel `value` as an eager launch would."""
-        name = f"arg{len(self.arguments)}"
+        # torch would copy a tensor that is given twice, and may keep the copy that is not written.
+        given = (name for name, earlier in self.arguments.items() if earlier is value)
+        name = next(given, f"arg{len(self.arguments)}")
         if isinstance(value, Tensor):
             self.arguments[name] = value
             return f"{name}.to(tl.pointer_type(tl.uint8))" if value.dtype == torch.bool else name

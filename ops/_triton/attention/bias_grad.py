@@ -253,9 +253,8 @@ def new_sums(tables: Tables, grad: Tensor, v: Tensor) -> Sums:
         0 if tables.positions is None else copies * width,
         0 if tables.levels is None else copies * _LEVELS.value,
     )
-    parts = grad.new_zeros(sum(sizes), dtype=dtype).split_with_sizes(sizes)
-    position, time = (part if size else None for part, size in zip(parts, sizes, strict=True))
-    return Sums(position, time, unit, copies)
+    position, time = grad.new_zeros(sum(sizes), dtype=dtype).split_with_sizes(sizes)
+    return Sums(position if sizes[0] else None, time if sizes[1] else None, unit, copies)
 
 
 def fold(sums: Sums, position: Tensor, time: Tensor, factor: float) -> None:

@@ -13,16 +13,18 @@ from ..tiles import load_tile, store_tile
 from .bias import Tables, add_bias, load_held_times, span_ahead
 from .bias_grad import Sums, add_bias_gradient
 from .mask import visible
-from .operands import Operand, Plan, Rows, Slots, Weighing
+from .operands import Bare, Operand, Plan, Rows, Slots, Weighing
 from .steering import narrow, opaque, pinned
 from .tasks import (
     NOWHERE,
     Task,
+    first_query,
     key_task,
     locate,
     needs_mask,
     query_task,
     slots_in_use,
+    task_from,
     task_spans,
     tile_at,
 )
@@ -83,9 +85,16 @@ def _seen(rows: Rows, task: Task, key: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _pinned_last(result: tl.tensor, HEAD: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """A group's last result is `pinned` where registers are scarce."""
-    SCARCE: tl.constexpr = C.BIASED or result.shape[1] > 128
-    return pinned(result, C.ASM and C.FAST and SCARCE and HEAD == C.GROUP - 1)
+    """A group's last result is `pinned` ahead of the next tile's bias."""
+    return pinned(result, C.ASM and C.FAST and C.BIASED and HEAD == C.GROUP - 1)
+
+
+@triton.jit
+def _by_pointers(operand: Operand, tensor: tl.tensor) -> Operand:
+    if tensor is None:
+        return operand
+    else:
+        return Operand(tensor, operand.item, operand.head)
 
 
 @triton.jit
@@ -147,32 +156,44 @@ def _attend_again(
     slot: tl.tensor,
     first_head: tl.tensor,
     operands: tl.tensor,
+    bare: Bare,
     weighing: Weighing,
     tables: Tables,
-    HEADS: tl.constexpr,
+    WHOLE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """Write a task's results anew, guarded, a head at a time."""
+    """Write the results of a task of `WHOLE` anew, guarded, a head and a few queries at a time."""
+    PARTS: tl.constexpr = WHOLE.QUERIES // C.QUERIES
     q, k, v, out = operands
-    task = query_task(rows, locate(rows, slots, slot, C.QUERIES), C)
-    for head in range(first_head, first_head + HEADS):
+    q, out = _by_pointers(q, bare.q), _by_pointers(out, bare.out)
+    k, v = _by_pointers(k, bare.k), _by_pointers(v, bare.v)
+    for part in tl.range(WHOLE.GROUP * PARTS, disable_licm=True):
+        # The task is found again, as keeping it would cost the usual path registers.
+        _, tile, row = locate(rows, slots, narrow(slot, WHOLE.ASM), WHOLE.QUERIES)
+        first = first_query(row, tile, WHOLE.QUERIES) + part % PARTS * C.QUERIES
+        task, head = task_from(rows, row, first, C), first_head + part // PARTS
         here = (task.query_start, task.asked, task.first, head)
-        q_tiles = _load_heads(q, here, C.QUERIES, False, C.HELD_TMA, C)
+        q_tiles = _load_heads(q, here, C.QUERIES, False, False, C)
         results = _attend(rows, task, head, q_tiles, k, v, weighing, tables, True, C)
         _store_heads(out, here, results, weighing.scale, C.DV, C)
 
 
 @triton.jit
-def _programs(slots: Slots, TILE: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The `range` of this program's tasks. Each is a slot and a group of heads.
+def _tasks_left(slots: Slots, TILE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The tasks from this program's first on. Each is a slot and a group of heads."""
+    return slots_in_use(slots, TILE) * (C.HEADS // C.GROUP) - tl.program_id(0)
+
+
+@triton.jit
+def _turns(left: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The `range` of this program's tasks.
 
     Nothing may be hoisted out of that loop: kept through every task, it would spill.
     """
-    if C.BIASED:  # Such a launch has a program for each, which saves it the loop's registers.
-        return 0, 1, 1
+    if C.STRIDING:
+        return 0, left, tl.num_programs(0)
     else:
-        tasks = slots_in_use(slots, TILE) * (C.HEADS // C.GROUP)
-        return 0, tasks - tl.program_id(0), tl.num_programs(0)
+        return 0, 1, 1
 
 
 @triton.jit
@@ -191,17 +212,19 @@ def forward_kernel(
     k: Operand,
     v: Operand,
     out: Operand,
-    bare_k: tl.tensor,
-    bare_v: tl.tensor,
+    bare: Bare,
     C: tl.constexpr,
     GUARDED: tl.constexpr,
 ) -> None:
     """A program takes a group of heads of one query tile through the keys that it sees.
 
-    If a result is not finite it does so again, with the settings `GUARDED`. Their small tiles of
-    `bare_k` and `bare_v`, never descriptors, keep that rare path from costing registers.
+    If a result is not finite it does so again, with the settings `GUARDED`. Their small tiles, read
+    without descriptors, keep that rare path from costing registers.
     """
-    begin, end, stride = _programs(slots, C.QUERIES, C)
+    left = _tasks_left(slots, C.QUERIES, C)
+    if left <= 0:
+        return
+    begin, end, stride = _turns(left, C)
     for turn in tl.range(begin, end, stride, disable_licm=True):
         slot, head = _slot_and_head(turn, C)
         task = query_task(rows, locate(rows, slots, slot, C.QUERIES), C)
@@ -209,13 +232,14 @@ def forward_kernel(
             here = (task.query_start, task.asked, task.first, head)
             q_tiles = _load_heads(q, here, C.QUERIES, False, C.HELD_TMA, C)
             results = _attend(rows, task, head, q_tiles, k, v, weighing, tables, False, C)
-            _store_heads(out, here, results, weighing.scale, C.DV, C)
             sizes = tl.abs(results[0])
             for n in tl.static_range(1, C.GROUP):
                 sizes += tl.abs(results[n])
-            if not all_finite(sizes, 0 if C.HOPPER else None):
-                bare = (q, Operand(bare_k, k.item, k.head), Operand(bare_v, v.item, v.head), out)
-                _attend_again(rows, slots, slot, head, bare, weighing, tables, C.GROUP, GUARDED)
+            if all_finite(sizes, 0 if C.HOPPER else None):
+                _store_heads(out, here, results, weighing.scale, C.DV, C)
+            else:
+                operands = (q, k, v, out)
+                _attend_again(rows, slots, slot, head, operands, bare, weighing, tables, C, GUARDED)
 
 
 @Launcher
@@ -236,7 +260,10 @@ def query_kernel(
 
     It writes the gradient of q, and adds its share of the bias tables' gradients.
     """
-    begin, end, stride = _programs(slots, C.QUERIES, C)
+    left = _tasks_left(slots, C.QUERIES, C)
+    if left <= 0:
+        return
+    begin, end, stride = _turns(left, C)
     for turn in tl.range(begin, end, stride, disable_licm=True):
         slot, head = _slot_and_head(turn, C)
         task = query_task(rows, locate(rows, slots, slot, C.QUERIES), C)
@@ -295,7 +322,10 @@ def key_kernel(
     C: tl.constexpr,
 ) -> None:
     """A program takes one head of one key tile through the queries that see it, for dk and dv."""
-    begin, end, stride = _programs(slots, C.KEYS, C)
+    left = _tasks_left(slots, C.KEYS, C)
+    if left <= 0:
+        return
+    begin, end, stride = _turns(left, C)
     for turn in tl.range(begin, end, stride, disable_licm=True):
         slot, head = _slot_and_head(turn, C)
         task = key_task(rows, slots, locate(rows, slots, slot, C.KEYS), seen_by, C)

@@ -53,6 +53,15 @@ class Operand(NamedTuple):
     head: tl.int64
 
 
+class Bare(NamedTuple):
+    """The tensors behind a forward's descriptors. Each is None where its `Operand` is a tensor."""
+
+    q: tl.tensor = None
+    k: tl.tensor = None
+    v: tl.tensor = None
+    out: tl.tensor = None
+
+
 class Weighing(NamedTuple):
     """How products become weights. A softmax has two numbers for each query, `[heads, queries]`."""
 
@@ -85,6 +94,7 @@ class Config:
     TMA: bool = False  # For the tiles that a loop streams
     HELD_TMA: bool = False  # For those that it holds and writes
     GROUP: int = 1  # Heads that share a program
+    STRIDING: bool = False  # A program may take several tasks, which costs it registers.
     BY_WARP: bool = False  # The time table's gradient is summed by `warp_sums`.
     HOPPER: bool = False  # The chip
     PASS: str = ""  # The rest is for Hopper's own kernel.

@@ -7,7 +7,6 @@ In a package, `planned_kernel` stands in for Hopper's.
 """
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -20,21 +19,29 @@ from ..._core.checks import is_traced
 from ..._core.sizes import larger, smaller
 from ..._core.tensors import contiguous
 from ..ahead import compiling_together
-from ..launch import Launcher, alignment, cdiv, is_hopper, power_of_two, processors
+from ..launch import Launcher, alignment, cdiv, is_hopper, processors
 from ..tiles import row_descriptor, suits_tma, unit_step
 from . import bias, bias_grad, short
 from .kernels import forward_kernel, key_kernel, means_kernel, query_kernel
-from .operands import Config, Operand, Plan, Rows, Slots, Weighing, for_kernel
+from .operands import Bare, Config, Operand, Plan, Rows, Slots, Weighing, for_kernel
 from .planned import planned_kernel
-from .settings import configure, general_settings, holds_by_tma, hopper_settings
-from .sizes import CONSUMER_LINES, PLANNED_TILES, hopper_tiles, short_tiles
+from .settings import (
+    HopperSettings,
+    configure,
+    general_settings,
+    holds_by_tma,
+    hopper_settings,
+    plan_settings,
+    tiled,
+)
+from .sizes import CONSUMER_LINES, PLANNED_TILES, short_tiles
 from .tasks import HEADER, RECORD, plan_kernel
 
 # Rows share tiles when there are this many, and their mean length is below that.
 MANY_ROWS, SHORT_MEAN = 512, 48
 LARGE = 2**16  # Queries times heads, from which a forward repays Hopper's kernel its extra launches
 COMPILE_AHEAD = not interpreting()
-_NO_PLAN = Plan(None, 0)
+_NO_PLAN, _NO_BARE = Plan(None, 0), Bare()
 _NOTES_BLOCK, _PLANNED = 512, CONSUMER_LINES
 _MOST_KINDS = 1024
 _compiled: set[tuple[Any, ...]] = set()
@@ -75,10 +82,10 @@ class _Problem:
         self.rows = Rows._make((*masks, *sizes, spec.max_attn_len, spec.contextual_len))
         self.tables = bias.prepare(spec, q, k)
         self.weighing = Weighing(log_sums, None, spec.alpha, spec.scale)
-        self.traced = is_traced(q)
+        self.traced, self.hopper = is_traced(q), is_hopper(q)
         self.width = max(self.config.WIDE_QK, self.config.WIDE_V)
         self.long_rows: Tensor | None = None  # `Slots.starts`, once short rows have run apart
-        self.launch: Callable[..., None] = operator.call
+        self.launch: Callable[..., object] = Launcher.launch
 
     def suits_hopper(self, *others: Tensor) -> bool:
         config = self.config
@@ -100,7 +107,7 @@ class _Problem:
             if kind not in _compiled and len(_compiled) < _MOST_KINDS:
                 with compiling_together() as self.launch:
                     run(can_share, self.suits_hopper(*others))
-                self.launch = operator.call
+                self.launch = Launcher.launch
                 run(can_share, self.suits_hopper(*others))
                 _compiled.add(kind)
                 self.long_rows = None
@@ -113,19 +120,13 @@ class _Problem:
         rows, offsets = self.rows, self.rows.offsets
         notes, sizes = offsets.new_empty(rows.keys, dtype=torch.int32), torch.empty_like(offsets)
         blocks = cdiv(max(rows.keys, rows.batch + 1), _NOTES_BLOCK)
-        self.launch(short.notes_kernel, blocks, rows, notes, sizes, BLOCK=_NOTES_BLOCK)
+        self.launch(short.notes_kernel, blocks, (rows, notes, sizes), {"BLOCK": _NOTES_BLOCK})
         self.long_rows = sizes.cumsum_(0)
-        tiles = short_tiles(grad is not None, self.config, self.half)
         operands, align = _operands(self.q, self.k, self.v, grad, *results)
-        self.launch(
-            short.short_kernel,
-            cdiv(rows.keys, tiles.queries) * self.heads,
-            *(rows, notes, self.weighing, *operands),
-            C=for_kernel(self.config, QUERIES=tiles.queries, KEYS=tiles.keys, ALIGN=align),
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            maxnreg=tiles.registers,
-        )
+        tiles = short_tiles(grad is not None, self.config, self.half)
+        programs = cdiv(rows.keys, tiles.queries) * self.heads
+        arguments = (rows, notes, self.weighing, *operands)
+        self.launch(short.short_kernel, programs, arguments, tiled(self.config, tiles, ALIGN=align))
 
     def slots(self, task: str, tile: int) -> Slots:
         rows = self.rows
@@ -145,9 +146,8 @@ class _Problem:
         size = HEADER.value + slots.count * RECORD.value
         plan = Plan(self.q.new_empty(size, dtype=torch.int32), slots.count)
         programs = smaller(larger(slots.count, 1), 64 * processors(self.q))
-        options = dict(num_warps=1, launch_pdl=seen_by is not _NO_PLAN and bool(config.CONSUMERS))
-        arguments = (self.rows, slots, plan, seen_by, spoilt)
-        self.launch(plan_kernel, programs, *arguments, C=config, **options)
+        constants = plan_settings(config, seen_by is not _NO_PLAN)
+        self.launch(plan_kernel, programs, (self.rows, slots, plan, seen_by, spoilt), constants)
         return plan
 
     def general(
@@ -161,78 +161,69 @@ class _Problem:
     ) -> None:
         """Launch one pass. Its `others` follow q, k and v; `groups` come before the weighing."""
         config, tensors = self.config, dict(q=self.q, k=self.k, v=self.v, **others)
-        found, align = _operands(*tensors.values())
-        operands = dict(zip(tensors, found, strict=True))
+        operands, align = _operands(*tensors.values())
         in_loop = ("q", "grad") if task == "dkv" else ("k", "v")
         described = tensors if holds_by_tma(config) else in_loop
         # A forward that Hopper's kernel leaves to this one is too small to repay descriptors.
         small = task == "out" and not config.BIASED and config.ASM and 64 <= self.width <= 128
-        tma = self.half and not small and suits_tma(*(tensors[name] for name in described))
+        tma = self.half and not small and suits_tma(*map(tensors.__getitem__, described))
         held, streamed, programs, constants = general_settings(
-            config, task, self.half, is_hopper(self.q), align, tma, rounded
+            config, task, self.half, self.hopper, align, tma, rounded
         )
-        for name in described if tma else ():
-            tensor, lines = tensors[name], streamed if name in in_loop else held
-            descriptor = row_descriptor(tensor, lines, max(power_of_two(tensor.shape[2]), 16))
-            operands[name] = Operand(descriptor, operands[name].item, operands[name].head)
+        for place, (name, tensor) in enumerate(tensors.items()) if tma else ():
+            if name in described:
+                columns = config.WIDE_QK if name in ("q", "k", "dq", "dk") else config.WIDE_V
+                descriptor = row_descriptor(tensor, streamed if name in in_loop else held, columns)
+                operands[place] = Operand(descriptor, operands[place].item, operands[place].head)
         slots = self.slots(task, held)
         programs *= slots.count
         # Where most or all of the slots may be idle, each program takes several.
         if only_if is not None:
             slots = slots._replace(limit=only_if, limit_at=0)
             programs = smaller(programs, 2 * processors(self.q))
-        elif self.long_rows is not None:
+        elif self.long_rows is not None and constants["C"].STRIDING:
             programs = min(programs, 8 * processors(self.q))
-        bare = (self.k, self.v) if task == "out" else ()
-        arguments = (self.rows, slots, *groups, self.weighing, *operands.values(), *bare)
-        self.launch(kernel, programs, *arguments, **constants)
+        arguments = (self.rows, slots, *groups, self.weighing, *operands)
+        if task == "out":
+            arguments += (Bare(**{name: tensors[name] for name in described}) if tma else _NO_BARE,)
+        self.launch(kernel, programs, arguments, constants)
 
     def suits_plan(self) -> bool:
         """A package serves large batches too. `torch.compile` traces only small ones."""
         if not (self.traced and torch.compiler.is_exporting()) or self.config.BIASED:
             return False
-        return self.half and 64 <= self.width <= 128 and is_hopper(self.q)
+        return self.half and 64 <= self.width <= 128 and self.hopper
 
     def by_plan(self, out: Tensor, spoilt: Tensor) -> None:
-        tiles, (operands, align) = PLANNED_TILES, _operands(self.q, self.k, self.v, out)
-        config = for_kernel(self.config, QUERIES=tiles.queries, KEYS=tiles.keys, ALIGN=align)
-        plan = self.plan(self.slots("out", tiles.queries), config, spoilt=spoilt)
-        planned_kernel(
-            plan.count * self.config.HEADS,
-            *(plan, self.rows, self.tables, self.weighing, *operands, spoilt),
-            C=config,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-        )
+        operands, align = _operands(self.q, self.k, self.v, out)
+        constants = tiled(self.config, PLANNED_TILES, ALIGN=align)
+        plan = self.plan(self.slots("out", PLANNED_TILES.queries), constants["C"], spoilt=spoilt)
+        arguments = (plan, self.rows, self.tables, self.weighing, *operands, spoilt)
+        planned_kernel.launch(plan.count * self.config.HEADS, arguments, constants)
 
     def plan_hopper(
         self, task: str, seen_by: Plan = _NO_PLAN, spoilt: Tensor | None = None
-    ) -> tuple[Plan, Config]:
-        config = hopper_settings(self.config, task, self.q.dtype, self.weighing.alpha)
-        slots = self.slots(task, hopper_tiles(task, self.config).consumers * CONSUMER_LINES)
-        return self.plan(slots, config, seen_by, spoilt), config
+    ) -> tuple[Plan, HopperSettings]:
+        settings = hopper_settings(self.config, task, self.q.dtype, self.weighing.alpha)
+        slots = self.slots(task, settings.held)
+        return self.plan(slots, settings.constants["C"], seen_by, spoilt), settings
+
+    def describe(self, tensors: tuple[Tensor, ...], lines: int = CONSUMER_LINES) -> Any:
+        return _gluon_modules()[1].describe_pair(tensors, lines, self.width)
 
     def on_hopper(
         self,
-        task: str,
-        planned: tuple[Plan, Config],
-        held: tuple[Tensor, ...],
-        streamed: tuple[Tensor, Tensor],
+        planned: tuple[Plan, HopperSettings],
+        held: Any,
+        streamed: Any,
         results: tuple[Tensor, ...],
         spoilt: Tensor | None = None,
     ) -> None:
-        (hopper, pipeline), tiles = _gluon_modules(), hopper_tiles(task, self.config)
-        plan, config = planned
-        sides = ((held, CONSUMER_LINES), (streamed, tiles.streamed), (results, CONSUMER_LINES))
-        pairs = (pipeline.describe_pair(tensors, lines, self.width) for tensors, lines in sides)
-        self.launch(
-            hopper.hopper_kernel,
-            min(max(plan.count, 1) * self.heads, processors(self.q)),
-            *(plan, self.rows, self.weighing, *pairs, spoilt),
-            C=config,
-            maxnreg=512 // (tiles.consumers + 1) // 8 * 8,
-            launch_pdl=True,
-        )
+        """`held` and `streamed` come from `describe`."""
+        plan, settings = planned
+        programs = min(max(plan.count, 1) * self.heads, processors(self.q))
+        arguments = (plan, self.rows, self.weighing, held, streamed, self.describe(results), spoilt)
+        self.launch(_gluon_modules()[0].hopper_kernel, programs, arguments, settings.constants)
 
 
 def forward(
@@ -248,7 +239,8 @@ def forward(
         if on_hopper:
             spoilt = starts.new_empty(1)
             planned = problem.plan_hopper("out", spoilt=spoilt)
-            problem.on_hopper("out", planned, (problem.q,), (problem.k, problem.v), (out,), spoilt)
+            queries, keys = problem.describe((problem.q,)), problem.describe((problem.k, problem.v))
+            problem.on_hopper(planned, queries, keys, (out,), spoilt)
         elif problem.suits_plan():
             spoilt = starts.new_empty(1)
             problem.by_plan(out, spoilt)
@@ -283,11 +275,14 @@ def backward(
         if share:
             problem.share_tiles(grad, dq, dk, dv)
         if on_hopper:
-            queries, keys = (problem.q, grad), (problem.k, problem.v)
+            asking = (problem.q, grad)
+            queries, keys = problem.describe(asking), problem.describe((problem.k, problem.v))
             for_queries = problem.plan_hopper("dq")
             for_keys = problem.plan_hopper("dkv", seen_by=for_queries[0])
-            problem.on_hopper("dq", for_queries, queries, keys, (dq,))
-            problem.on_hopper("dkv", for_keys, keys, queries, (dk, dv))
+            problem.on_hopper(for_queries, queries, keys, (dq,))
+            if (lines := for_keys[1].streamed) != CONSUMER_LINES:
+                queries = problem.describe(asking, lines)
+            problem.on_hopper(for_keys, keys, queries, (dk, dv))
             return
         seen_by = _NO_PLAN
         if not config.PLAIN:

@@ -8,32 +8,47 @@ import torch
 from torch import Tensor
 
 from ..._core.backend import interpreting
-from ..launch import KNOWN_TRITON, dot_precision, power_of_two
+from ..launch import KNOWN_TRITON, Constants, dot_precision, power_of_two
 from .operands import Config, for_kernel
-from .sizes import CONSUMER_LINES, general_tiles, hopper_tiles
+from .sizes import CONSUMER_LINES, Tiles, general_tiles, hopper_tiles
 
 MAX_HEAD_SIZE = 256
 _INTERPRETED = interpreting()
-_config = functools.cache(Config)
 
 
 def configure(
     q: Tensor, v: Tensor, causal: bool, plain: bool, softmax: bool, biased: bool
 ) -> Config:
     """The settings that do not depend on a kernel's tiles."""
-    heads, dqk, dv = int(q.shape[1]), int(q.shape[2]), int(v.shape[2])
+    (_, heads, dqk), dtype = q.shape, q.dtype
+    sizes, half = (int(heads), int(dqk), int(v.shape[2])), dtype != torch.float32
+    return _configure(*sizes, half, dot_precision(dtype), causal, plain, softmax, biased)
+
+
+@functools.cache
+def _configure(
+    heads: int,
+    dqk: int,
+    dv: int,
+    half: bool,
+    precision: str,
+    causal: bool,
+    plain: bool,
+    softmax: bool,
+    biased: bool,
+) -> Config:
     if max(dqk, dv) > MAX_HEAD_SIZE:
         raise ValueError(
             f"Triton's attention takes head sizes up to {MAX_HEAD_SIZE}, got {max(dqk, dv)}; "
             "use more heads, or kernel=Kernel.PYTORCH"
         )
-    half, precision = q.dtype != torch.float32, dot_precision(q.dtype)
     if not half and precision == "ieee" and max(dqk, dv) <= 128:
         # Three TF32 products are as accurate as one in float32, and faster.
         precision = "tf32x3"
-    return _config(
+    return Config(
         *(heads, dqk, dv),
-        *(max(power_of_two(size), 16) for size in (dqk, dv)),
+        WIDE_QK=max(power_of_two(dqk), 16),
+        WIDE_V=max(power_of_two(dv), 16),
         CAUSAL=causal,
         PLAIN=plain,
         SOFTMAX=softmax,
@@ -47,17 +62,31 @@ def configure(
 def holds_by_tma(config: Config) -> bool:
     """Whether the tiles outside the loop move by TMA too.
 
-    Triton waits for each in turn, which the bias' slower programs feel, and wide heads leave no
-    shared memory for them.
+    Triton waits for each in turn, which the bias' slower programs feel.
     """
-    return not config.BIASED and max(config.WIDE_QK, config.WIDE_V) <= 128
+    return not config.BIASED
+
+
+@functools.cache
+def tiled(config: Config, tiles: Tiles, **changes: Any) -> Constants:
+    """A launch's constants, for `config` with these tiles and changes."""
+    settings = for_kernel(config, QUERIES=tiles.queries, KEYS=tiles.keys, **changes)
+    return Constants(
+        C=settings, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers
+    )
+
+
+@functools.cache
+def plan_settings(config: Config, second: bool) -> Constants:
+    """On Hopper, a backward's `second` plan starts while the first is being made."""
+    return Constants(C=config, num_warps=1, launch_pdl=second and bool(config.CONSUMERS))
 
 
 class GeneralSettings(NamedTuple):
     held: int  # The lines of the two tiles
     streamed: int
     programs: int  # For each slot
-    constants: dict[str, Any]
+    constants: Constants
 
 
 @functools.cache
@@ -69,34 +98,39 @@ def general_settings(
     # Narrow heads share a program, and with it the work on the bias.
     shared = tuned and config.BIASED and task != "dkv"
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
-    tiles = general_tiles(task, group * width, half, tuned, config.BIASED)
-    settings = for_kernel(
+    tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align)
+    constants = tiled(
         config,
-        QUERIES=tiles.queries,
-        KEYS=tiles.keys,
+        tiles,
         PLANNED=CONSUMER_LINES,
         ALIGN=align,
         TMA=tma,
         HELD_TMA=tma and holds_by_tma(config),
         GROUP=group,
+        STRIDING=not config.BIASED and width <= (128 if half else 64),
         HOPPER=hopper,
         BY_WARP=rounded and shared and config.ASM and tiles.queries == 16 * tiles.warps,
     )
-    constants = dict(
-        C=settings, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers
-    )
     if task == "out":
-        constants["GUARDED"] = for_kernel(settings, KEYS=16, TMA=False, GROUP=1, ASM=False)
+        plain = dict(TMA=False, HELD_TMA=False, GROUP=1, ASM=False)
+        guarded = for_kernel(constants["C"], QUERIES=16, KEYS=16, **plain)
+        constants = Constants(constants, GUARDED=guarded)
     held, streamed = (tiles.keys, tiles.queries) if task == "dkv" else (tiles.queries, tiles.keys)
     return GeneralSettings(held, streamed, config.HEADS // group, constants)
 
 
+class HopperSettings(NamedTuple):
+    held: int  # The lines of the two tiles
+    streamed: int
+    constants: Constants
+
+
 @functools.lru_cache(maxsize=1024)
-def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float) -> Config:
+def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float) -> HopperSettings:
     tiles = hopper_tiles(task, config)
     held = CONSUMER_LINES * tiles.consumers
     exact = dtype == torch.bfloat16 and math.frexp(alpha)[0] == 0.5 and 2**-8 < alpha <= 2
-    return for_kernel(
+    settings = for_kernel(
         config,
         QUERIES=tiles.streamed if task == "dkv" else held,
         KEYS=held if task == "dkv" else tiles.streamed,
@@ -107,3 +141,6 @@ def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float)
         DEPTH=tiles.depth,
         PRESCALED=exact and not config.SOFTMAX,
     )
+    registers = 512 // (tiles.consumers + 1) // 8 * 8
+    constants = Constants(C=settings, maxnreg=registers, launch_pdl=True)
+    return HopperSettings(held, tiles.streamed, constants)

@@ -27,7 +27,7 @@ _THREE_PROGRAMS, _FOUR_PROGRAMS = 168, 128  # The registers at which so many fit
 # it goes on, so these are small enough for several programs to share a multiprocessor.
 _ON_HOPPER = {
     ("out", 64, False): Tiles(64, 64, 4, 3),
-    ("dq", 64, False): Tiles(64, 64, 4, 2),
+    ("dq", 64, False): Tiles(64, 64, 4, 2, _THREE_PROGRAMS),
     ("dkv", 64, False): Tiles(32, 64, 4, 3),
     ("out", 128, False): Tiles(64, 64, 4, 2),
     ("dq", 128, False): Tiles(64, 64, 4, 2),
@@ -35,7 +35,7 @@ _ON_HOPPER = {
     ("out", 64, True): Tiles(64, 64, 4, 2),
     ("dq", 64, True): Tiles(64, 32, 4, 3, _THREE_PROGRAMS),
     ("dkv", 64, True): Tiles(32, 64, 4, 3, _THREE_PROGRAMS),
-    ("out", 128, True): Tiles(64, 64, 4, 2),
+    ("out", 128, True): Tiles(64, 32, 4, 3, _THREE_PROGRAMS),
     ("dq", 128, True): Tiles(64, 32, 4, 3),
     ("dkv", 128, True): Tiles(64, 64, 4, 2),
 }
@@ -60,17 +60,23 @@ def hopper_tiles(task: str, config: Config) -> HopperTiles:
     return _SPECIALIZED_SOFTMAX.get(key, _SPECIALIZED[key]) if config.SOFTMAX else _SPECIALIZED[key]
 
 
-def general_tiles(task: str, width: int, half: bool, hopper: bool, biased: bool) -> Tiles:
+def general_tiles(
+    task: str, width: int, half: bool, hopper: bool, biased: bool, align: int
+) -> Tiles:
     if not half:
         # Sides stay below 64. From there Hopper's products take the split operands from registers
         # that the loop keeps, which ptxas 12.8 overwrites.
         if width > 128:
             return Tiles(16, 16, 4, 1)
-        return Tiles(16, 32, 2, 2) if task == "dkv" else Tiles(32, 16, 2, 2)
+        if task == "dkv":
+            return Tiles(16, 32, 2, 2)
+        return Tiles(32, 32, 2, 2) if width <= 64 else Tiles(32, 16, 2, 1)
     if not hopper:
         return Tiles(64, 64, 4, 2) if width <= 64 else Tiles(32, 32, 4, 2 if width <= 128 else 1)
     if width <= 128:
-        return _ON_HOPPER[task, max(width, 64), biased]
+        tiles = _ON_HOPPER[task, max(width, 64), biased]
+        # Loads of under 16 bytes need many addresses, and each stage keeps its own.
+        return tiles._replace(stages=2) if task == "out" and align < 8 else tiles
     if task == "dkv":
         return Tiles(64, 64, 8, 2)
     return Tiles(64, 32, 4, 3) if biased else Tiles(128, 32, 8, 3)

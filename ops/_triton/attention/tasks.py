@@ -148,15 +148,25 @@ def _query_reach(
 
 
 @triton.jit
+def task_from(rows: Rows, row: tl.tensor, first: tl.tensor, C: tl.constexpr) -> Task:
+    """The task that holds the queries from `first` on. A negative one is a spare slot's."""
+    reach, none = _query_reach(rows, row, tl.maximum(first, 0), C.QUERIES, C), first * 0
+    walk = _walk((reach.start, reach.end, reach.later_start, reach.later_end, none, none), C.KEYS)
+    first = tl.where(first < 0, NOWHERE, first)
+    return Task(*row, first, *walk, reach.whole_start, reach.whole_end)
+
+
+@triton.jit
+def first_query(row: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Where a row's tile of queries starts. The last ones see the most keys, so they come first."""
+    _, _, _, asked, _ = row
+    return (tl.cdiv(asked, TILE) - 1 - tile) * TILE
+
+
+@triton.jit
 def query_task(rows: Rows, located: tl.tensor, C: tl.constexpr) -> Task:
     _, tile, row = located
-    _, length, _, asked, _ = row
-    # A row's last tiles see the most keys, so they start first.
-    tile = tl.cdiv(asked, C.QUERIES) - 1 - tile
-    first, none = tl.maximum(tile, 0) * C.QUERIES, length * 0
-    reach = _query_reach(rows, row, first, C.QUERIES, C)
-    walk = _walk((reach.start, reach.end, reach.later_start, reach.later_end, none, none), C.KEYS)
-    return Task(*row, tl.where(tile < 0, NOWHERE, first), *walk, reach.whole_start, reach.whole_end)
+    return task_from(rows, row, first_query(row, tile, C.QUERIES), C)
 
 
 @triton.jit
