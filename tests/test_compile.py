@@ -46,3 +46,29 @@ def test_attention_compiles(chip, rule, size, dtype):
     names = compiled(f"--chips {chip} --ops --rules {rule} --sizes {size} --dtypes {dtype}")
     backward = {"hopper_kernel"} if chip == 90 else {"query_kernel", "key_kernel"}
     assert {"forward_kernel", *backward} <= names
+
+
+HASHES = """
+import importlib, pkgutil, sys
+import triton.language as tl
+from jagged.ops import _triton as package
+from jagged.ops._triton.hashes import steady_hash
+from jagged.ops._triton.launch import Launcher
+
+names = [found.name for found in pkgutil.walk_packages(package.__path__, package.__name__ + ".")]
+members = [x for name in names for x in vars(importlib.import_module(name)).values()]
+kernels = [x.jit for x in members if type(x) is Launcher][:: int(sys.argv[1])]
+print(sorted(map(steady_hash, kernels)))
+for kernel in kernels:  # Triton would order two constants of one name by their modules' addresses.
+    seen = {}
+    for (name, _), (x, _) in kernel.used_global_vals.items():
+        assert type(x) is not tl.constexpr or seen.setdefault(name, x.value) == x.value, name
+"""
+
+
+def test_a_kernels_hash_does_not_depend_on_what_ran_before():
+    """Inductor's workers check it, and Triton's cache goes by it."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "TRITON_INTERPRET": "0"}
+    commands = ([sys.executable, "-c", HASHES, step] for step in ("1", "-1"))
+    forwards, backwards = (subprocess.check_output(x, env=environment) for x in commands)
+    assert forwards == backwards

@@ -17,9 +17,9 @@ from .._core.checks import is_traced
 from .._core.sizes import certain
 from .._core.versions import bare_launcher, known_triton
 from .groups import flat_entry, is_group
+from .hashes import steady_hash
 
-# Triton's own launch spends most of its time working out which compiled kernel to run. With these
-# versions, whose launchers take the arguments used below, that answer is remembered here.
+# Most of Triton's launch is choosing a compiled kernel. On these versions, the choice is kept here.
 KNOWN_TRITON = known_triton(triton.__version__)
 _OPTIONS = {"enable_fp_fusion": True}  # Triton means to turn its default off.
 _MOST_VARIANTS = 1024
@@ -62,7 +62,6 @@ class Launcher:
     """
 
     def __init__(self, function: Callable[..., None], jit: Any = triton.jit) -> None:
-        self.origin = f"{function.__module__}:{function.__name__}"
         self._flatten = None
         if any(map(is_group, _annotations(function).values())):
             function, self._flatten = flat_entry(function, jit)
@@ -118,6 +117,7 @@ class Launcher:
 
     def compile(self, given: tuple[Any, ...], constants: dict[str, Any]) -> Any:
         """Compile what a launch with these would run."""
+        steady_hash(self.jit)
         args = given if self._flatten is None else self._flatten(given)
         with torch.cuda.device(args[0].get_device()):
             compiled = self.jit.warmup(*args, grid=(1,), **constants, **_OPTIONS)

@@ -19,6 +19,7 @@ from torch.library import wrap_triton
 
 from .._core.backend import interpreting
 from .._core.inline import rehearsal, settled
+from .hashes import steady_hash
 from .writes import written
 
 _OPTIONS = ("num_warps", "num_stages")  # Inductor has no way to pass on the others.
@@ -51,7 +52,7 @@ class _Entry:
         self.name = f"jagged_{function.__name__.lstrip('_')}"
         self.arguments: dict[str, Any] = {}
         # The hash covers all that the kernel calls, so that no cache serves an older one.
-        version = "" if interpreting() else kernel.cache_key
+        version = "" if interpreting() else steady_hash(kernel)
         self._parts: list[Any] = [(function.__module__, function.__name__, version)]
         kinds = [function.__annotations__.get(name) for name in kernel.arg_names]
         given = [self._spell(arg, kind) for arg, kind in zip(args, kinds, strict=False)]
@@ -119,7 +120,7 @@ def entry_part(parts: str, index: int | None) -> Any:
         return value
     module, name, version = value
     kernel = getattr(importlib.import_module(module), name).jit
-    if version and version != kernel.cache_key:
+    if version and version != steady_hash(kernel):
         raise RuntimeError(f"{name} has changed since this graph was traced; trace it again")
     return kernel
 

@@ -28,7 +28,7 @@ from .warp_sums import WARP_GROUP, add_all, add_by_bucket
 
 _GROUP = tl.constexpr(4)  # Buckets whose gradients are summed together
 _LEVELS = tl.constexpr(TIME_BUCKETS + WARP_GROUP - 1)
-_MARGIN = tl.constexpr(3 * TILE.value)  # Sums kept beyond each end of the position table
+_SLACK = tl.constexpr(3 * TILE.value)  # Sums kept beyond each end of the position table
 _SUMS_BYTES = 2**22  # Copies of the sums spread the atomic additions, and should stay in the cache.
 _MOST_COPIES = 256
 _FOLD_BLOCK = 32
@@ -90,7 +90,7 @@ def _add_position_gradient(
     """Add the diagonals of a tile whose first column is `distance` after its first line."""
     top, bottom = _halves(tile)
     lines = tl.arange(0, top.shape[0])[:, None]
-    middle = reach.to(tl.int32) + _MARGIN
+    middle = reach.to(tl.int32) + _SLACK
     columns = middle + near(distance, reach) - (lines + (lines & ~7))
     places = sums + _block_place((copy & ~7) + (-columns & 7), columns, 2 * middle + 1)
     places += tl.arange(0, 8)[None, :]
@@ -190,7 +190,7 @@ def _fold(
     BLOCK: tl.constexpr,
 ) -> None:
     """Write a block of a table. The sums beyond the position table's ends go to those ends."""
-    before = _MARGIN if POSITION else 0
+    before = _SLACK if POSITION else 0
     count = size + 2 * before
     entries = first + tl.arange(0, BLOCK)
     begin = tl.where(first == 0, 0, before + first)
@@ -247,7 +247,7 @@ def new_sums(tables: Tables, grad: Tensor, v: Tensor) -> Sums:
         grads, values = (x.norm(dim=2, dtype=torch.float32).amax() for x in (grad, v))
         terms = grad.shape[1] * (grad.shape[0] + 1) * (v.shape[0] + 1)
         unit, dtype = 2.0**61 / min(terms, 2**40) / (grads * values).clamp(min=1e-18), torch.int64
-    width = cdiv(2 * (tables.reach + _MARGIN.value) + 8, 8) * 8
+    width = cdiv(2 * (tables.reach + _SLACK.value) + 8, 8) * 8
     copies = 8 * max(1, min(_MOST_COPIES, _SUMS_BYTES // (4 * width)) // 8)
     sizes = (
         0 if tables.positions is None else copies * width,
