@@ -54,11 +54,15 @@ def samples(tensors):
 
 def last_rows(inputs, batch, count=64):
     """The inputs of the batch's last rows alone, and how many entries each size has in them."""
-    kept = {batch: count, batch + 1: count + 1}
+    kept = {batch: count, batch + 1: count + 1, batch * LENGTH: count * LENGTH}
     kept |= {int(x[-1]): int(x[-1] - x[-1 - count]) for x in inputs if len(x) == batch + 1}
     parts = [x.detach()[-kept.get(len(x), len(x)) :] for x in inputs]
     parts = [y - y[0] if len(x) == batch + 1 else y for x, y in zip(inputs, parts, strict=True)]
     return [y.requires_grad_(differentiable(y)) for y in parts], kept
+
+
+def last_columns(tensors):
+    return [x[:, -16:].clone() if x.is_floating_point() else x for x in map(torch.detach, tensors)]
 
 
 @each_case(CASES)
@@ -71,9 +75,11 @@ def test_past_int32(case):
     inputs = [x.cuda().requires_grad_(differentiable(x)) for x in case.inputs(batch)]
     assert max(x.numel() for x in inputs) > 2**31
     found = results(case, Kernel.TRITON, inputs)
-    if (
-        case.quadratic
-    ):  # PyTorch's back end would not fit, so it takes the rows that lie past 2**31.
+    # Where PyTorch's back end would not fit, it takes a part that reaches past 2**31.
+    if case.name == "select":
+        inputs = [x.requires_grad_(differentiable(x)) for x in last_columns(inputs)]
+        found = last_columns(found)
+    if case.quadratic or case.name == "gated_norm_group":
         inputs, kept = last_rows(inputs, batch.size)
         assert all(y.isfinite().all() for y in found)
         compared = [index for index, y in enumerate(found) if len(y) in kept]
