@@ -68,9 +68,9 @@ def general_tiles(
         # that the loop keeps, which ptxas 12.8 overwrites.
         if width > 128:
             return Tiles(16, 16, 4, 1)
-        if task == "dkv":
-            return Tiles(16, 32, 2, 2)
-        return Tiles(32, 32, 2, 2) if width <= 64 else Tiles(32, 16, 2, 1)
+        if task == "out":
+            return Tiles(32, 32, 2, 2) if width <= 64 else Tiles(32, 16, 2, 1)
+        return Tiles(16, 32, 2, 2) if task == "dkv" else Tiles(32, 16, 2, 2)
     if not hopper:
         return Tiles(64, 64, 4, 2) if width <= 64 else Tiles(32, 32, 4, 2 if width <= 128 else 1)
     if width <= 128:
