@@ -22,14 +22,14 @@ def test_masks_in_any_combination(kernel, causal, data):
         extras,
         heads=1,
         causal=causal,
-        max_attn_len=data.draw(st.sampled_from([0, 1, 20, 70]), "max_attn_len"),
-        contextual_len=data.draw(st.sampled_from([0, 1, 5, 45]), "contextual_len"),
+        max_attn_len=data.draw(st.sampled_from([0, 1, 20, 70]), label="max_attn_len"),
+        contextual_len=data.draw(st.sampled_from([0, 1, 5, 45]), label="contextual_len"),
     )
     lengths = [
-        data.draw(st.integers(60, 170 if DEVICE == "cuda" else 110), "long"),
-        data.draw(st.integers(0, 6), "short"),
+        data.draw(st.integers(60, 170 if DEVICE == "cuda" else 110), label="long"),
+        data.draw(st.integers(0, 6), label="short"),
     ]
-    check(case, kernel, Batch(lengths, (4,), seed=data.draw(st.integers(0, 99), "seed")))
+    check(case, kernel, Batch(lengths, (4,), seed=data.draw(st.integers(0, 99), label="seed")))
 
 
 @both_kernels

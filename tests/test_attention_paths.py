@@ -85,8 +85,10 @@ def test_corrupt_offsets_stay_in_bounds_in_shared_tiles(paths, monkeypatch):
 @given(data=st.data())
 def test_large_batches(name, size, dtype, paths, data):
     edges = st.sampled_from([0, 1, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257])
-    lengths = data.draw(st.lists(edges | st.integers(0, 300), min_size=1, max_size=4), "lengths")
-    paths(crowded=size == 64 and data.draw(st.booleans(), "crowded"), large=True)
+    lengths = data.draw(
+        st.lists(edges | st.integers(0, 300), min_size=1, max_size=4), label="lengths"
+    )
+    paths(crowded=size == 64 and data.draw(st.booleans(), label="crowded"), large=True)
     check(case_named(name, 2), Kernel.TRITON, Batch(lengths, (size,), dtype))
 
 

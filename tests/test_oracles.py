@@ -26,10 +26,10 @@ def forms(case, kernel):
 @each_kernel(cases.ALL)
 @given(data=st.data())
 def test_random_batches(case, kernel, data):
-    lengths = data.draw(testing.lengths(max_batch_size=5, max_length=70), "lengths")
-    *form, layout = data.draw(st.sampled_from(forms(case, kernel)), "form")
-    batch = Batch(lengths, *form, data.draw(st.integers(0, 99), "seed"))
-    check(case, kernel, batch, layout, sized=data.draw(st.booleans(), "sized"))
+    lengths = data.draw(testing.lengths(max_batch_size=5, max_length=70), label="lengths")
+    *form, layout = data.draw(st.sampled_from(forms(case, kernel)), label="form")
+    batch = Batch(lengths, *form, data.draw(st.integers(0, 99), label="seed"))
+    check(case, kernel, batch, layout, sized=data.draw(st.booleans(), label="sized"))
 
 
 @each_kernel(cases.ALL)
