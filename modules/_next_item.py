@@ -17,7 +17,7 @@ from ._inputs import (
     in_rows_of,
     number,
 )
-from ._objective import mean_loss
+from ._objective import LEAST_WEIGHT
 from ._stack import HSTUStack
 
 _LEAST_NORM = 1e-6  # What the losses divide by at least, with `normalize=True`
@@ -151,7 +151,8 @@ class NextItemModel(nn.Module):
         `targets [B]` are the items that followed the histories, at `request_times`. `weights [B]`
         weigh each user's events in the mean; give 0 to rows that only pad a batch.
         """
-        return mean_loss(*self.summed_loss(items, timestamps, request_times, targets, weights))
+        total, count = self.summed_loss(items, timestamps, request_times, targets, weights)
+        return total / count.clamp(min=LEAST_WEIGHT)
 
     def summed_loss(
         self,
@@ -194,9 +195,8 @@ class NextItemModel(nn.Module):
         # Dropping old events would take a sync. They become a row of their own instead.
         starts, ends = items.offsets[:-1], items.offsets[1:]
         cuts = torch.maximum(starts, ends - self.max_len)
-        parted = JaggedTensor(
-            vectors, nn.functional.pad(torch.stack([cuts, ends], 1).flatten(), [1, 0])
-        )
+        bounds = torch.stack([cuts, ends], 1).flatten()
+        parted = JaggedTensor(vectors, torch.cat([items.offsets[:1], bounds]))
         places = parted.positions().values.clamp(max=self.max_len - 1)
         x = torch.add(self.position_table.index_select(0, places), vectors, alpha=self.dim**0.5)
         states = self.stack(

@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+LEAST_WEIGHT = 1e-12  # What a loss without events is divided by
+
 
 def mean_loss(sums: Tensor, weights: Tensor) -> Tensor:
     """The sum of `sums / weights`, in which a loss without events counts as 0."""
-    return (sums / weights.clamp(min=1e-12)).sum()
+    return (sums / weights.clamp(min=LEAST_WEIGHT)).sum()
 
 
 class Objective(nn.Module):

@@ -99,21 +99,24 @@ class SampledSoftmaxBackward(NamedTuple):
             self.call.settings.new_temperature_gradient(table),
         )
 
+    def logits_gradient(self) -> Tensor:
+        chances = self.logits.softmax(1)
+        chances[:, 0].sub_(1)
+        return chances.mul_(self.grad[:, None]).contiguous()
+
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
         queries, table, temperature = self.fake()
         if not queries.numel():
             return queries, table.zero_(), temperature.zero_()
         call, settings = self.call.laid_out(), self.call.settings
-        weights = self.logits.softmax(1)  # It becomes the gradient of the logits.
-        weights[:, 0].sub_(1)
-        weights = weights.mul_(self.grad[:, None]).contiguous()
         backend = _SAMPLED.choose(call.kernel, queries)
-        backend.backward(queries, table if self.for_table else None, weights, call)
+        backend.backward(queries, table if self.for_table else None, self._replace(call=call))
         if settings.learned_temperature is not None:
             scaled = self.logits.masked_fill(self.logits.isneginf(), 0)
             if settings.log_q is not None:
                 scaled += settings.log_q[call.items()]
-            temperature.copy_(-(weights * scaled).sum() / settings.learned_temperature)
+            pulls = self.logits_gradient() * scaled
+            temperature.copy_(-pulls.sum() / settings.learned_temperature)
         return queries, table, temperature
 
 

@@ -7,7 +7,7 @@ from torch.nn.functional import embedding_bag
 from .._core.rows import sort_ids
 from .._core.sums import bags
 from .._logits import through_unit, unit
-from .._sampled_softmax import SampledSoftmax
+from .._sampled_softmax import SampledSoftmax, SampledSoftmaxBackward
 
 _CPU_ELEMENTS = 2**19  # Gathered at once: on a CPU, few enough to stay in the cache.
 _GPU_ELEMENTS = 2**24
@@ -32,7 +32,7 @@ def forward(losses: Tensor, logits: Tensor, call: SampledSoftmax) -> None:
 
 
 def table_gradient(weights: Tensor, call: SampledSoftmax) -> Tensor:
-    """Each item sums the queries that drew it, in a fixed order."""
+    """Each item sums the queries that drew it, in a fixed order, by the logits' gradient."""
     normalize = call.settings.normalize
     order, offsets = sort_ids(call.items().flatten(), len(call.table))
     queries = unit(call.queries, weights.dtype, normalize) * call.settings.sharpness(weights)
@@ -41,10 +41,8 @@ def table_gradient(weights: Tensor, call: SampledSoftmax) -> Tensor:
     return through_unit(sums, call.table, normalize)
 
 
-def backward(
-    grad_queries: Tensor, grad_table: Tensor | None, weights: Tensor, call: SampledSoftmax
-) -> None:
-    """`weights` is the gradient of the logits."""
+def backward(grad_queries: Tensor, grad_table: Tensor | None, back: SampledSoftmaxBackward) -> None:
+    call, weights = back.call, back.logits_gradient()
     normalize = call.settings.normalize
     table = unit(call.table, weights.dtype, normalize)
     sums = embedding_bag(call.items(), table, mode="sum", per_sample_weights=weights)

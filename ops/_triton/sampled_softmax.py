@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from .._core.backend import interpreting
+from .._core.tensors import contiguous
 from .._logits import LEAST_NORM
 from .._pytorch.sampled_softmax import table_gradient
-from .._sampled_softmax import SampledSoftmax
+from .._sampled_softmax import SampledSoftmax, SampledSoftmaxBackward
 from .launch import Launcher, power_of_two
 
 _LEAST_SQUARE = tl.constexpr(LEAST_NORM**2)
+_LOGITS = tl.constexpr(256)  # Read at a time
 
 
 @triton.jit
@@ -108,11 +110,26 @@ def _sampled_forward(
     tl.store(losses + position, peak - tl.sum(positive) + tl.log(tl.sum(mass * tl.exp(top - peak))))
 
 
+@triton.jit
+def _peak_and_share(logits: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The greatest of some logits, and the chance that a softmax gives it."""
+    peak, mass, first = tl.full([], -3e38, tl.float32), tl.zeros([], tl.float32), count * 0
+    while first < count:
+        slot = first + tl.arange(0, _LOGITS)
+        scores = tl.load(logits + slot, slot < count, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores))
+        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(scores - higher))
+        peak = higher
+        first += _LOGITS
+    return peak, tl.div_rn(1.0, mass)
+
+
 @Launcher
 def _sampled_backward(
     grad_queries: tl.tensor,
     grad_table: tl.tensor,
-    grad_logits: tl.tensor,
+    grad: tl.tensor,
+    logits: tl.tensor,
     queries: tl.tensor,
     table: tl.tensor,
     positives: tl.tensor,
@@ -132,13 +149,17 @@ def _sampled_backward(
     query, query_squares = _load_unit(queries, row, row >= 0, WIDTH, COLUMNS, NORMALIZE)
     if learned_temperature is not None:
         sharpness /= tl.load(learned_temperature).to(tl.float32)
+    logits += position * (samples + 1)
+    peak, share = _peak_and_share(logits, samples + 1)
+    upstream = tl.load(grad + position) * sharpness
     pulls = tl.zeros([SLOTS, COLUMNS], tl.float32)
     first = position * 0
     while first <= samples:
         slot = first + tl.arange(0, SLOTS)[:, None]
         item, live = _draw(positives, negatives, position, slot, samples, items)
         vectors, squares = _load_unit(table, item, live, WIDTH, COLUMNS, NORMALIZE)
-        weights = tl.load(grad_logits + position * (samples + 1) + slot, live, 0) * sharpness
+        chances = tl.exp(tl.load(logits + slot, live, float("-inf")) - peak) * share
+        weights = tl.where(slot == 0, chances - 1, chances) * upstream
         pulls += weights * vectors
         if grad_table is not None:
             shares = _through_unit(weights * query, vectors, squares, NORMALIZE)
@@ -178,15 +199,13 @@ def forward(losses: Tensor, logits: Tensor, call: SampledSoftmax) -> None:
     _launch(_sampled_forward, call, losses, logits, call.settings.log_q)
 
 
-def backward(
-    grad_queries: Tensor, grad_table: Tensor | None, weights: Tensor, call: SampledSoftmax
-) -> None:
-    sums = None
+def backward(grad_queries: Tensor, grad_table: Tensor | None, back: SampledSoftmaxBackward) -> None:
+    sums, call = None, back.call
     if grad_table is not None:
         if torch.are_deterministic_algorithms_enabled():
-            grad_table.copy_(table_gradient(weights, call))
+            grad_table.copy_(table_gradient(back.logits_gradient(), call))
         else:
             sums = grad_table.float().zero_()
-    _launch(_sampled_backward, call, grad_queries, sums, weights)
+    _launch(_sampled_backward, call, grad_queries, sums, *contiguous(back.grad, back.logits))
     if grad_table is not None and sums is not None and sums is not grad_table:
         grad_table.copy_(sums)

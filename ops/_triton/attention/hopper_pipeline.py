@@ -26,7 +26,7 @@ _tma_load, tma_store = (getattr(tma, name) for name in gluon_copies(triton.__ver
 
 
 class Pair(NamedTuple):
-    """Two TMA descriptors: q and the gradient, k and v, or the results. The second may be None."""
+    """Two TMA descriptors: q and the gradient, k and v, or the results. Spare ones are None."""
 
     first: tl.tensor
     second: tl.tensor
@@ -48,6 +48,12 @@ class Buffers(NamedTuple):
     tiles: tl.tensor
     full: tl.tensor
     free: tl.tensor
+
+
+class Pipes(NamedTuple):
+    held: Buffers
+    ring: Buffers
+    tickets: tl.tensor  # One for each place of `held`
 
 
 @gluon.jit
@@ -105,23 +111,30 @@ def corner_of(task: Task, place: tl.tensor, head: tl.tensor, KEYS: gl.constexpr)
 
 
 @gluon.jit
-def produce(
+def read_ticket(ticket: tl.tensor, C: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A ticket's slot and head. With two passes, the even tickets are the second's."""
+    return ticket // (C.PASSES * C.HEADS), ticket // C.PASSES % C.HEADS
+
+
+@gluon.jit
+def _feed(
     plan: Plan,
-    held: Buffers,
-    ring: Buffers,
-    tickets: tl.tensor,
+    pipes: Pipes,
+    ticket: tl.tensor,
+    turn: tl.tensor,
+    use: tl.tensor,
     held_from: Pair,
     streamed_from: Pair,
     C: gl.constexpr,
-) -> None:
-    """Draw tickets, each a slot and a head. A last one of -1 sends the consumers home."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load the tiles of a ticket's task, if it has one. Return the next turn and use."""
     HOLDS_KEYS: gl.constexpr = C.PASS == "dkv"
     HELD: gl.constexpr = 1 if C.PASS == "out" else 2
     one: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    ticket, count = gl.program_id(0), gl.load(plan.records + 1) * C.HEADS
-    turn, use = ticket * 0, ticket * 0
-    while ticket < count:
-        task, head = load_task(plan, ticket // C.HEADS, 0)[0], ticket % C.HEADS
+    held, ring, tickets = pipes
+    slot, head = read_ticket(ticket, C)
+    if slot < gl.load(plan.records + 1):
+        task = load_task(plan, slot, 0)[0]
         if task.first != NOWHERE:
             place = _claim(held, turn)
             tickets.index(place).store(gl.full([1], ticket, gl.int32, one))
@@ -142,10 +155,36 @@ def produce(
                     )
                 use += 2
             turn += 1
+    return turn, use
+
+
+@gluon.jit
+def produce(
+    plan: Plan,
+    second_plan: Plan,
+    pipes: Pipes,
+    held_from: Pair,
+    streamed_from: Pair,
+    C: gl.constexpr,
+    SECOND: gl.constexpr,
+) -> None:
+    """Draw tickets and feed their tasks. A last ticket of -1 sends the consumers home."""
+    one: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    ticket, slots = gl.program_id(0), gl.load(plan.records + 1)
+    if C.PASSES == 2:
+        slots = gl.maximum(slots, gl.load(second_plan.records + 1))
+    turn, use = ticket * 0, ticket * 0
+    while ticket < slots * (C.PASSES * C.HEADS):
+        if C.PASSES == 2 and ticket % 2 == 0:
+            turn, use = _feed(
+                second_plan, pipes, ticket, turn, use, streamed_from, held_from, SECOND
+            )
+        else:
+            turn, use = _feed(plan, pipes, ticket, turn, use, held_from, streamed_from, C)
         ticket = gl.num_programs(0) + gl.atomic_add(plan.records, 1, sem="relaxed")
-    last = _claim(held, turn)
-    tickets.index(last).store(gl.full([1], -1, gl.int32, one))
-    mbarrier.arrive(held.full.index(last))
+    last = _claim(pipes.held, turn)
+    pipes.tickets.index(last).store(gl.full([1], -1, gl.int32, one))
+    mbarrier.arrive(pipes.held.full.index(last))
 
 
 @gluon.jit
@@ -157,6 +196,6 @@ def let_pass(ring: Buffers, begin: tl.tensor, end: tl.tensor) -> None:
 
 
 @gluon.jit
-def next_ticket(held: Buffers, tickets: tl.tensor, turn: tl.tensor) -> tl.tensor:
+def next_ticket(pipes: Pipes, turn: tl.tensor) -> tl.tensor:
     one: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    return gl.sum(tickets.index(_await(held, turn)).load(one), 0)
+    return gl.sum(pipes.tickets.index(_await(pipes.held, turn)).load(one), 0)

@@ -6,9 +6,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as finish
 
-from ..tiles import LANE_COLUMNS
 from .hopper_pipeline import LINES, Buffers, release, streamed_tile
-from .mask import visible
+from .mask import from_column, visible
 from .operands import Rows, Weighing
 from .steering import late
 from .tasks import NOWHERE, Task, needs_mask, task_spans, tile_at
@@ -74,12 +73,9 @@ def _hide(
     """A tile between the held queries and the keys from `key` on, masked."""
     spans = task_spans(rows, task, _lines(task.first, C.KEYS)[:, None], C)
     if C.PLAIN:
-        # A thread's columns differ by constants, so that each costs it one comparison.
-        columns = _columns(0, C.KEYS)
-        seen = (columns & (-1 - LANE_COLUMNS)) < spans[1] - late(key) - (columns & LANE_COLUMNS)
+        return gl.where(from_column(_columns(0, C.KEYS), spans[1] - late(key)), HIDDEN, tile)
     else:
-        seen = visible(spans, _columns(late(key), C.KEYS), C)
-    return gl.where(seen, tile, HIDDEN)
+        return gl.where(visible(spans, _columns(late(key), C.KEYS), C), tile, HIDDEN)
 
 
 @gluon.jit
@@ -230,8 +226,8 @@ def _key_step(
     if MASKED:
         keys = _lines(task.first, C.QUERIES)[:, None]
         if C.PLAIN and C.CAUSAL:  # Queries past the row's end are zeros, and need no mask.
-            columns, least = _columns(0, C.QUERIES), keys - (task.length - task.asked) - late(query)
-            seen = (columns & (-1 - LANE_COLUMNS)) >= least - (columns & LANE_COLUMNS)
+            least = keys - (task.length - task.asked) - late(query)
+            seen = from_column(_columns(0, C.QUERIES), least)
         else:
             seen = visible(task_spans(rows, task, _columns(late(query), C.QUERIES), C), keys, C)
         logits = gl.where(seen, logits, float("-inf") if C.SOFTMAX else 0.0)

@@ -12,7 +12,7 @@ from ..launch import Launcher
 from ..tiles import load_tile, store_tile
 from .bias import Tables, add_bias, load_held_times, span_ahead
 from .bias_grad import Sums, add_bias_gradient
-from .mask import visible
+from .mask import from_column, visible
 from .operands import Bare, Operand, Plan, Rows, Slots, Weighing
 from .steering import narrow, opaque, pinned
 from .tasks import (
@@ -80,7 +80,19 @@ def _store_heads(
 def _seen(rows: Rows, task: Task, key: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Which of the keys from `key` on the held queries see."""
     queries = opaque(task.first, C.ASM and C.FAST) + tl.arange(0, C.QUERIES)[:, None]
-    return visible(task_spans(rows, task, queries, C), key + tl.arange(0, C.KEYS)[None, :], C)
+    spans, columns = task_spans(rows, task, queries, C), tl.arange(0, C.KEYS)[None, :]
+    return ~from_column(columns, spans[1] - key) if C.PLAIN else visible(spans, key + columns, C)
+
+
+@triton.jit
+def _seeing(rows: Rows, task: Task, query: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Which of the queries from `query` on see the held keys."""
+    query, columns = opaque(query, C.ASM and C.FAST), tl.arange(0, C.QUERIES)[None, :]
+    keys = task.first + tl.arange(0, C.KEYS)[:, None]
+    if C.PLAIN and C.CAUSAL:  # Queries past the row's end are zeros, and need no mask.
+        return from_column(columns, keys - (task.length - task.asked) - query)
+    else:
+        return visible(task_spans(rows, task, query + columns, C), keys, C)
 
 
 @triton.jit
@@ -321,7 +333,11 @@ def key_kernel(
     dv: Operand,
     C: tl.constexpr,
 ) -> None:
-    """A program takes one head of one key tile through the queries that see it, for dk and dv."""
+    """A program takes a group of heads of one key tile through the queries that see it.
+
+    It writes the gradients of k and v.
+    """
+    PINNED: tl.constexpr = C.BIASED or not C.TMA or C.WIDE_QK + C.WIDE_V > 256
     left = _tasks_left(slots, C.KEYS, C)
     if left <= 0:
         return
@@ -331,16 +347,16 @@ def key_kernel(
         task = key_task(rows, slots, locate(rows, slots, slot, C.KEYS), seen_by, C)
         if task.first != NOWHERE:
             here = (task.start, task.length, task.first, head)
-            k_tile = _load_heads(k, here, C.KEYS, False, C.HELD_TMA, C)[0]
-            v_tile = _load_heads(v, here, C.KEYS, True, C.HELD_TMA, C)[0]
+            k_tiles = _load_heads(k, here, C.KEYS, False, C.HELD_TMA, C)
+            v_tiles = _load_heads(v, here, C.KEYS, True, C.HELD_TMA, C)
             held_times, span = load_held_times(tables, rows, task, True, C)
-            dk_tile = tl.zeros([C.KEYS, C.WIDE_QK], tl.float32)
-            dv_tile = tl.zeros([C.KEYS, C.WIDE_V], tl.float32)
+            dk_tiles = (tl.zeros([C.KEYS, C.WIDE_QK], tl.float32),) * C.GROUP
+            dv_tiles = (tl.zeros([C.KEYS, C.WIDE_V], tl.float32),) * C.GROUP
             for step in range(task.steps):
                 query = narrow(tile_at(task, step, C.QUERIES, C), C.ASM and C.BIASED)
                 there = (task.query_start, task.asked, query, head)
-                q_tile = _load_heads(q, there, C.QUERIES, False, C.TMA, C)[0]
-                upstream = _load_heads(grad, there, C.QUERIES, True, C.TMA, C)[0]
+                q_tiles = _load_heads(q, there, C.QUERIES, False, C.TMA, C)
+                upstream = _load_heads(grad, there, C.QUERIES, True, C.TMA, C)
                 queries = query + tl.arange(0, C.QUERIES)
                 places = head * rows.queries + task.query_start + queries
                 log_sums, means = load_softmax(weighing, places, queries < task.asked, C)
@@ -348,24 +364,24 @@ def key_kernel(
                 coming = span_ahead(tables, rows, task, step + 1, True, C)
                 added, _ = add_bias(tables, rows, task, query, held_times, span, True, C)
                 span = coming
-                products = tl.dot(k_tile, q_tile.T, input_precision=C.PRECISION)
-                pull = tl.dot(v_tile, upstream.T, input_precision=C.PRECISION)
-                logits = products * logit_factor(weighing, C) + added
-                weights, slope = weigh_again(logits, softmax, C)
-                pull = pull_back(pull, slope, softmax, C)
-                if needs_mask(task, query, C.QUERIES):
-                    columns = opaque(query, C.ASM and C.FAST) + tl.arange(0, C.QUERIES)[None, :]
-                    keys = task.first + tl.arange(0, C.KEYS)[:, None]
-                    seen = visible(task_spans(rows, task, columns, C), keys, C)
-                    weights, pull = tl.where(seen, weights, 0.0), tl.where(seen, pull, 0.0)
-                weights, narrowed = weights.to(q_tile.dtype), pull.to(q_tile.dtype)
-                dv_tile = tl.dot(weights, upstream, dv_tile, input_precision=C.PRECISION)
-                dk_tile = tl.dot(narrowed, q_tile, dk_tile, input_precision=C.PRECISION)
-                PINNED: tl.constexpr = C.BIASED or not C.TMA or C.WIDE_QK + C.WIDE_V > 256
-                dk_tile = pinned(dk_tile, C.ASM and C.FAST and PINNED)
-                dv_tile = pinned(dv_tile, C.ASM and C.FAST and PINNED)
-            _store_heads(dk, here, (dk_tile,), gradient_factor(weighing, C), C.DQK, C)
-            _store_heads(dv, here, (dv_tile,), weighing.scale, C.DV, C)
+                new_dk, new_dv = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+                for n in tl.static_range(C.GROUP):
+                    products = tl.dot(k_tiles[n], q_tiles[n].T, input_precision=C.PRECISION)
+                    pull = tl.dot(v_tiles[n], upstream[n].T, input_precision=C.PRECISION)
+                    logits = products * logit_factor(weighing, C) + added
+                    weights, slope = weigh_again(logits, softmax, C)
+                    pull = pull_back(pull, slope, softmax, C)
+                    if needs_mask(task, query, C.QUERIES):
+                        seen = _seeing(rows, task, query, C)
+                        weights, pull = tl.where(seen, weights, 0.0), tl.where(seen, pull, 0.0)
+                    weights, narrowed = weights.to(q_tiles[n].dtype), pull.to(q_tiles[n].dtype)
+                    dv_tile = tl.dot(weights, upstream[n], dv_tiles[n], input_precision=C.PRECISION)
+                    dk_tile = tl.dot(narrowed, q_tiles[n], dk_tiles[n], input_precision=C.PRECISION)
+                    new_dk += (pinned(dk_tile, C.ASM and C.FAST and PINNED),)
+                    new_dv += (pinned(dv_tile, C.ASM and C.FAST and PINNED),)
+                dk_tiles, dv_tiles = new_dk, new_dv
+            _store_heads(dk, here, dk_tiles, gradient_factor(weighing, C), C.DQK, C)
+            _store_heads(dv, here, dv_tiles, weighing.scale, C.DV, C)
 
 
 @Launcher

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..tiles import LANE_COLUMNS
 from .operands import Rows
 
 
@@ -71,3 +72,12 @@ def visible(spans: tl.tensor, key: tl.tensor, C: tl.constexpr) -> tl.tensor:
         return key < spans[1]
     else:
         return ((key >= spans[0]) & (key < spans[1])) | ((key >= spans[2]) & (key < spans[3]))
+
+
+@triton.jit
+def from_column(columns: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """`columns >= least` in a product's tile, at the cost of one comparison for each entry.
+
+    `columns` is the range that numbers them, and a thread's differ by constants.
+    """
+    return (columns & (-1 - LANE_COLUMNS)) >= least - (columns & LANE_COLUMNS)

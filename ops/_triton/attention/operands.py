@@ -98,6 +98,7 @@ class Config:
     BY_WARP: bool = False  # The time table's gradient is summed by `warp_sums`.
     HOPPER: bool = False  # The chip
     PASS: str = ""  # The rest is for Hopper's own kernel.
+    PASSES: int = 1  # In one launch
     CONSUMERS: int = 0
     RING: int = 0
     DEPTH: int = 0

@@ -216,14 +216,30 @@ class _Problem:
         planned: tuple[Plan, HopperSettings],
         held: Any,
         streamed: Any,
-        results: tuple[Tensor, ...],
+        results: Any,
         spoilt: Tensor | None = None,
+        second_plan: Plan = _NO_PLAN,
+        second_results: Any = (None, None),
     ) -> None:
-        """`held` and `streamed` come from `describe`."""
+        """`held`, `streamed` and the results come from `describe`."""
         plan, settings = planned
-        programs = min(max(plan.count, 1) * self.heads, processors(self.q))
-        arguments = (plan, self.rows, self.weighing, held, streamed, self.describe(results), spoilt)
+        programs = min(max(plan.count + second_plan.count, 1) * self.heads, processors(self.q))
+        operands = (held, streamed, results, second_results)
+        arguments = (plan, second_plan, self.rows, self.weighing, *operands, spoilt)
         self.launch(_gluon_modules()[0].hopper_kernel, programs, arguments, settings.constants)
+
+    def backward_on_hopper(self, grad: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> None:
+        queries, keys = self.describe((self.q, grad)), self.describe((self.k, self.v))
+        for_queries = self.plan_hopper("dq")
+        for_keys = key_plan, settings = self.plan_hopper("dkv", seen_by=for_queries[0])
+        d_queries, d_keys = self.describe((dq,)), self.describe((dk, dv))
+        if settings.constants["C"].PASSES == 2:
+            self.on_hopper(for_queries, queries, keys, d_queries, None, key_plan, d_keys)
+            return
+        self.on_hopper(for_queries, queries, keys, d_queries)
+        if settings.streamed != CONSUMER_LINES:
+            queries = self.describe((self.q, grad), settings.streamed)
+        self.on_hopper(for_keys, keys, queries, d_keys)
 
 
 def forward(
@@ -240,7 +256,7 @@ def forward(
             spoilt = starts.new_empty(1)
             planned = problem.plan_hopper("out", spoilt=spoilt)
             queries, keys = problem.describe((problem.q,)), problem.describe((problem.k, problem.v))
-            problem.on_hopper(planned, queries, keys, (out,), spoilt)
+            problem.on_hopper(planned, queries, keys, problem.describe((out,)), spoilt)
         elif problem.suits_plan():
             spoilt = starts.new_empty(1)
             problem.by_plan(out, spoilt)
@@ -275,14 +291,7 @@ def backward(
         if share:
             problem.share_tiles(grad, dq, dk, dv)
         if on_hopper:
-            asking = (problem.q, grad)
-            queries, keys = problem.describe(asking), problem.describe((problem.k, problem.v))
-            for_queries = problem.plan_hopper("dq")
-            for_keys = problem.plan_hopper("dkv", seen_by=for_queries[0])
-            problem.on_hopper(for_queries, queries, keys, (dq,))
-            if (lines := for_keys[1].streamed) != CONSUMER_LINES:
-                queries = problem.describe(asking, lines)
-            problem.on_hopper(for_keys, keys, queries, (dk, dv))
+            problem.backward_on_hopper(grad, dq, dk, dv)
             return
         seen_by = _NO_PLAN
         if not config.PLAIN:

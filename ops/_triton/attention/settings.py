@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core.backend import interpreting
 from ..launch import KNOWN_TRITON, Constants, dot_precision, power_of_two
 from .operands import Config, for_kernel
-from .sizes import CONSUMER_LINES, Tiles, general_tiles, hopper_tiles
+from .sizes import CONSUMER_LINES, Tiles, backward_at_once, general_tiles, hopper_tiles
 
 MAX_HEAD_SIZE = 256
 _INTERPRETED = interpreting()
@@ -96,7 +96,7 @@ def general_settings(
     """`rounded` says that the terms of the time table's gradient may be rounded to 16 bits."""
     tuned, width = half and hopper, max(config.WIDE_QK, config.WIDE_V)
     # Narrow heads share a program, and with it the work on the bias.
-    shared = tuned and config.BIASED and task != "dkv"
+    shared = tuned and config.BIASED
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
     tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align)
     constants = tiled(
@@ -129,6 +129,7 @@ class HopperSettings(NamedTuple):
 def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float) -> HopperSettings:
     tiles = hopper_tiles(task, config)
     held = CONSUMER_LINES * tiles.consumers
+    both = task != "out" and backward_at_once(config)
     exact = dtype == torch.bfloat16 and math.frexp(alpha)[0] == 0.5 and 2**-8 < alpha <= 2
     settings = for_kernel(
         config,
@@ -136,11 +137,15 @@ def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float)
         KEYS=held if task == "dkv" else tiles.streamed,
         PLANNED=CONSUMER_LINES * hopper_tiles("dq", config).consumers,
         PASS=task,
+        PASSES=2 if both else 1,
         CONSUMERS=tiles.consumers,
         RING=tiles.ring,
         DEPTH=tiles.depth,
         PRESCALED=exact and not config.SOFTMAX,
     )
     registers = 512 // (tiles.consumers + 1) // 8 * 8
-    constants = Constants(C=settings, maxnreg=registers, launch_pdl=True)
+    second = None
+    if both and task == "dq":
+        second = hopper_settings(config, "dkv", dtype, alpha).constants["C"]
+    constants = Constants(C=settings, SECOND=second, maxnreg=registers, launch_pdl=True)
     return HopperSettings(held, tiles.streamed, constants)

@@ -39,16 +39,17 @@ _ON_HOPPER = {
     ("dq", 128, True): Tiles(64, 32, 4, 3),
     ("dkv", 128, True): Tiles(64, 64, 4, 2),
 }
-# By pass and width, and apart for a softmax where its extra registers would spill
+# By pass and width, and apart for a mask or a softmax where its extra registers would spill
 _SPECIALIZED = {
     ("out", 64): HopperTiles(3, 64, 16, 3),
     ("dq", 64): HopperTiles(3, 64, 8, 3),
-    ("dkv", 64): HopperTiles(2, 64, 8, 4),
+    ("dkv", 64): HopperTiles(3, 64, 8, 3),
     ("out", 128): HopperTiles(3, 64, 8, 2),
     ("dq", 128): HopperTiles(2, 64, 6, 2),
     ("dkv", 128): HopperTiles(2, 64, 6, 2),
 }
-_SPECIALIZED_SOFTMAX = {
+_SPECIALIZED_MASKED = _SPECIALIZED | {("dkv", 64): HopperTiles(2, 64, 8, 4)}
+_SPECIALIZED_SOFTMAX = _SPECIALIZED_MASKED | {
     ("out", 64): HopperTiles(2, 64, 16, 4),
     ("out", 128): HopperTiles(2, 64, 8, 3),
     ("dkv", 128): HopperTiles(2, 32, 12, 2),
@@ -56,8 +57,15 @@ _SPECIALIZED_SOFTMAX = {
 
 
 def hopper_tiles(task: str, config: Config) -> HopperTiles:
-    key = (task, max(config.WIDE_QK, config.WIDE_V))
-    return _SPECIALIZED_SOFTMAX.get(key, _SPECIALIZED[key]) if config.SOFTMAX else _SPECIALIZED[key]
+    by_mask = _SPECIALIZED if config.PLAIN else _SPECIALIZED_MASKED
+    rules = _SPECIALIZED_SOFTMAX if config.SOFTMAX else by_mask
+    return rules[task, max(config.WIDE_QK, config.WIDE_V)]
+
+
+def backward_at_once(config: Config) -> bool:
+    """Whether dq and dkv share a launch. They need equal tiles, and two consumers' registers."""
+    tiles = hopper_tiles("dq", config)
+    return tiles == hopper_tiles("dkv", config) and tiles.consumers == 2
 
 
 def general_tiles(

@@ -94,11 +94,28 @@ def _time_at(
 
 @triton.jit
 def _bound(time: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
-    """The bits of a float32 just above `time` or equal to it, or with `SIGN` -1, below."""
+    """A float32 just above `SIGN * time`, or equal to it."""
     near = time.to(tl.float32)
     short = (tl.abs(near) >= 2.0**62) | ((time - near.to(tl.int64)) * SIGN > 0)
-    bound = tl.where(short, near + tl.abs(near) * (SIGN * 2.0**-23), near)
-    return bound.to(tl.uint32, bitcast=True).to(tl.int64)
+    return SIGN * near + tl.where(short, tl.abs(near) * 2.0**-23, 0.0)
+
+
+@triton.jit
+def _greater(one: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.maximum(one, other)
+
+
+@triton.jit
+def _run_bound(first: tl.tensor, last: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
+    """The bits of a float32 above each run's times, or with `SIGN` -1 below, given its two ends.
+
+    In a block of `_RUN` runs, each holds the later ones' first times and the earlier ones' last.
+    """
+    firsts = tl.reshape(_bound(first, SIGN), [first.shape[0] // _RUN, _RUN])
+    lasts = tl.reshape(_bound(last, SIGN), firsts.shape)
+    ahead = tl.associative_scan(tl.flip(firsts, 1), 1, _greater)
+    bound = SIGN * tl.maximum(tl.flip(ahead, 1), tl.associative_scan(lasts, 1, _greater))
+    return tl.reshape(bound, first.shape).to(tl.uint32, bitcast=True).to(tl.int64)
 
 
 @triton.jit
@@ -113,14 +130,9 @@ def fill_times(
 ) -> None:
     """Write the times at `index`, and `total` further on, bounds on the run that each starts."""
     time = _time_at(index, timestamps, query_times, keys, queries)
-    earliest, latest = time, time
-    for ahead in range(0, _RUN, 8):
-        run = index[:, None] + ahead + tl.arange(0, 8)[None, :]
-        later = _time_at(run, timestamps, query_times, keys, queries)
-        earliest = tl.minimum(earliest, tl.min(later, 1))
-        latest = tl.maximum(latest, tl.max(later, 1))
+    last = _time_at(index + (_RUN - 1), timestamps, query_times, keys, queries)
     tl.store(times + index, time, index < total)
-    bounds = _bound(earliest, -1) | (_bound(latest, 1) << 32)
+    bounds = _run_bound(time, last, -1) | (_run_bound(time, last, 1) << 32)
     tl.store(times + total + index, bounds, index < total)
 
 
