@@ -17,6 +17,7 @@ from ._core import checks
 from ._core.backend import Backends, Kernel, kernel_name
 from ._core.define import Gradients, Saved, define
 from ._core.dropout import Dropout
+from ._core.tensors import note_views
 
 NORMS = Backends("norms")
 LARGE_PROJECTION = 2**28  # Elements, from which a matmul's time repays a dozen small launches
@@ -107,7 +108,10 @@ class Layer:
 
     def qkv(self, uvqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         vqk = uvqk[:, self.hidden :]
-        return self._split(silu(vqk) if self.paper else vqk)
+        if self.paper:
+            return self._split(silu(vqk))
+        note_views(uvqk, *(parts := self._split(vqk)))
+        return parts
 
     def project(self) -> tuple[Tensor, Tensor]:
         """Return the output as begun, x plus its bias, and the projection before any SiLU."""
@@ -126,9 +130,8 @@ class Layer:
     def finish(self, out: Tensor, uvqk: Tensor, attention: Tensor, dropout: Dropout) -> None:
         """Gate the attention's result, and add its projection to `out`."""
         gated, matrix = self.new(self.gated), self._cast(self.weights.output_weight)
-        self._norms(gated).gate(
-            gated, uvqk, attention.flatten(1), *self.weights.output_norm, dropout
-        )
+        note_views(attention, flat := attention.flatten(1))
+        self._norms(gated).gate(gated, uvqk, flat, *self.weights.output_norm, dropout)
         if out.dtype == self.dtype:
             out.addmm_(gated, matrix)
         else:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .checks import is_traced
 from .sizes import certain
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+wholes = WeakIdKeyDictionary()  # For each of `note_views`, its whole
 
 
 def as_matrix(values: Tensor, leading: int = 1) -> Tensor:
@@ -29,6 +31,16 @@ def flat_items(values: Tensor, leading: int = 1) -> Tensor:
     if is_traced(values) and all(certain(strides[n - 1] == strides[n] * shape[n]) for n in inner):
         return values.view(flat)  # `reshape` would ask whether there is just one item.
     return values.reshape(flat)
+
+
+def note_views(whole: Tensor, *views: Tensor) -> None:
+    """Let a traced launch take `whole`, a new tensor, in place of these views that it only reads.
+
+    Each view and each argument costs compiled code a microsecond or two.
+    """
+    if is_traced(whole):
+        for view in views:
+            wholes[view] = whole
 
 
 def words(values: Tensor) -> Tensor:

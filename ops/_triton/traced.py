@@ -19,6 +19,7 @@ from torch.library import wrap_triton
 
 from .._core.backend import interpreting
 from .._core.inline import rehearsal, settled
+from .._core.tensors import wholes
 from .hashes import steady_hash
 from .writes import written
 
@@ -66,6 +67,8 @@ class _Entry:
 
     def _spell(self, value: Any, kind: Any) -> str:
         """The expression that gives the real kernel `value` as an eager launch would."""
+        if isinstance(value, Tensor) and value in wholes and type(value.storage_offset()) is int:
+            return f"{self._spell(wholes[value], kind)} + {value.storage_offset()}"
         # torch would copy a tensor that is given twice, and may keep the copy that is not written.
         given = (name for name, earlier in self.arguments.items() if earlier is value)
         name = next(given, f"arg{len(self.arguments)}")
