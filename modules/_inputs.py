@@ -13,12 +13,12 @@ from torch.fx import Proxy
 
 from jagged import JaggedTensor
 
+_REAL = frozenset((Tensor, nn.Parameter))
+
 
 def _is_real(*tensors: Any) -> bool:
     """Whether these are tensors in eager code, rather than a trace's stand-ins."""
-    return not torch.compiler.is_compiling() and all(
-        type(tensor) in (Tensor, nn.Parameter) for tensor in tensors
-    )
+    return not torch.compiler.is_compiling() and _REAL.issuperset(map(type, tensors))
 
 
 def _may_read(tensor: Tensor) -> bool:
@@ -63,7 +63,8 @@ def check_integers(name: str, tensor: Tensor, like: Tensor, *shape: int | str) -
     if _is_real(tensor, like):
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be torch.int32 or torch.int64, got {tensor.dtype}")
-        check_shape(name, tensor, *shape)
+        if tensor.shape != shape:
+            check_shape(name, tensor, *shape)
         if tensor.device != like.device:
             raise ValueError(f"{name} must be on {like.device} with the data, got {tensor.device}")
 

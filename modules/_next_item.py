@@ -166,7 +166,7 @@ class NextItemModel(nn.Module):
         states = self._states(items, timestamps, request_times)
         check_ids("targets", targets, self.item_table, items.batch_size)
         losses = self._losses(states.values, items.long().shift(-1, targets).values)
-        counted = (items.positions(from_end=True) < self.max_len).values.to(losses.dtype)
+        counted = (items.positions(from_end=True).values < self.max_len).to(losses.dtype)
         if weights is not None:
             check_shape("weights", weights, items.batch_size)
             counted = counted * items.broadcast(weights).values

@@ -71,7 +71,7 @@ class Window(NamedTuple):
         if not isinstance(fill, Tensor):
             checks.check_fill("fill", self.number if fill is None else fill, values)
             return batch
-        if not torch.can_cast(fill.dtype, values.dtype):
+        if fill.dtype != values.dtype and not torch.can_cast(fill.dtype, values.dtype):
             raise TypeError(f"fill must be of a type that {values.dtype} holds, got {fill.dtype}")
         if fill.ndim:
             checks.check_shape("fill", fill, batch, *values.shape[1:])
@@ -91,10 +91,11 @@ class Window(NamedTuple):
         out = values.new_empty(total, *values.shape[1:])
         backend = ITEMS.choose(self.kernel, values)
         if not checks.any_empty(out) and not checks.known(batch == 0):
-            fill = self._fill()
+            if (fill := self._fill()) is not None and not fill.ndim:
+                fill = fill.expand(batch, *values.shape[1:])
             backend.window(
                 *(as_matrix(out), target, as_matrix(values), offsets),
-                fill=None if fill is None else as_matrix(fill.expand(batch, *values.shape[1:])),
+                fill=None if fill is None else as_matrix(fill),
                 start=self.start,
                 starts=self.starts,
                 source_from_end=self.source_from_end,
@@ -106,7 +107,8 @@ class Window(NamedTuple):
         """The fill in the values' dtype, or None for zeros."""
         values, fill = self.values, self.number if self.fill is None else self.fill
         if isinstance(fill, Tensor):
-            return fill.to(values.device, values.dtype, non_blocking=True)
+            suits = fill.dtype == values.dtype and fill.device == values.device
+            return fill if suits else fill.to(values.device, values.dtype, non_blocking=True)
         if checks.known(fill == 0):
             return None
         if values.is_floating_point() and checks.known(abs(fill) > torch.finfo(values.dtype).max):

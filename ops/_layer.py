@@ -298,8 +298,7 @@ class HSTULayerBackward(NamedTuple):
         grads, results = layer.backward(self.grad, *saved, spec, dropout), []
         for found, source in zip(grads, self.call.learned(), strict=True):
             if source is None or found is None:
-                if found is None or found.shape != (0,) or found.dtype != self.grad.dtype:
-                    found = self.grad.new_empty(0)
+                found = None
             elif found.shape != source.shape:  # The time table, in a call without times.
                 found = source.new_zeros(source.shape)
             elif found.dtype != source.dtype:
@@ -308,8 +307,8 @@ class HSTULayerBackward(NamedTuple):
         return tuple(results)
 
 
-_operator = define("hstu_layer", HSTULayer, differentiable=1, lower=MATMUL_WEIGHTS)
-_backward = define("hstu_layer_backward", HSTULayerBackward)
+_operator = define("hstu_layer", HSTULayer, differentiable=1, lower=MATMUL_WEIGHTS, composite=True)
+_backward = define("hstu_layer_backward", HSTULayerBackward, composite=True)
 
 
 def named_parts(

@@ -82,7 +82,9 @@ class HSTULayerStep(NamedTuple):
         return out, uvqk, self.kept_times(spec)
 
 
-_operator = define("hstu_layer_step", HSTULayerStep, differentiable=0, lower=MATMUL_WEIGHTS)
+_operator = define(
+    "hstu_layer_step", HSTULayerStep, differentiable=0, lower=MATMUL_WEIGHTS, composite=True
+)
 
 
 def hstu_layer_step(

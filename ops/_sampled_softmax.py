@@ -40,7 +40,9 @@ class SampledSoftmax(NamedTuple):
 
     def laid_out(self) -> "SampledSoftmax":
         """The call as a back end takes it: contiguous, with negatives for each query."""
-        negatives = self.negatives.expand(len(self.queries), -1)
+        negatives = self.negatives
+        if negatives.ndim == 1:
+            negatives = negatives.expand(len(self.queries), -1)
         *tensors, log_q = contiguous(
             self.queries, self.table, self.positives, negatives, self.settings.log_q
         )

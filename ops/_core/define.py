@@ -50,6 +50,7 @@ def define(
     lower: tuple[str, ...] = (),
     promote: tuple[str, ...] = (),
     exportable: bool = False,
+    composite: bool = False,
     retyped: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Register an operator, and return a function that calls it with the fields of `kind`.
@@ -62,13 +63,15 @@ def define(
       is given the arguments that its parameters name, or as `call` all of them, and else `kernel`.
     - `save(output)` may return more for it by name, also in an argument's place.
     - `check()` may hold the checks of a backward operator. A plain eager call skips them, as the
-      forward and autograd have checked all that a backward is given.
+      forward and autograd have checked all that a backward is given. With it, `run` may give None
+      for an absent argument's gradient, which for the dispatcher becomes an empty tensor.
 
     Args:
         differentiable: How many of the first results have gradients, if not all.
         lower: Arguments that take the autocast dtype, as a matmul's do.
         promote: Arguments that under autocast take the widest dtype among them.
         exportable: `run` on the PyTorch back end can be traced, so it is the ATen form too.
+        composite: `run` calls many torch ops, so an eager call gains by switching autograd off.
         retyped: Other annotations for some fields, to make an overload, named `operator.overload`.
     """
     schema = Schema(kind, retyped or {})
@@ -77,9 +80,12 @@ def define(
 
     def run(*args: Any) -> Any:
         call = schema.named(args)
-        if hasattr(kind, "check"):
-            call.check()
-        return call.run()
+        if not hasattr(kind, "check"):
+            return call.run()
+        call.check()
+        if isinstance(results := call.run(), tuple):
+            return tuple(args[0].new_empty(0) if x is None else x for x in results)
+        return results
 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     qualified = f"jagged::{name}"
@@ -99,7 +105,7 @@ def define(
         under_autocast = functools.partial(definition.autocast, operator, device)
         _LIBRARY.impl(name, under_autocast, f"Autocast{device.upper()}")
 
-    directly = Shortcut(base, kind, schema, gradient).call
+    directly = Shortcut(base, kind, schema, gradient, composite).call
     numbers = [p.name for p in schema.parameters if p.kind in ("float", "Scalar")]
     flatten: Any = schema.flatten if schema.grouped else tuple
     count = -1 if schema.grouped else len(schema.parameters)

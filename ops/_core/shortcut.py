@@ -29,11 +29,25 @@ _PLAIN: dict[str, tuple[type, ...]] = {
 }
 
 
+def _below_autograd(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`run`, whose torch ops skip autograd's bookkeeping. That is a third of what a view costs."""
+
+    def guarded(call: Any) -> Any:
+        with _C._AutoDispatchBelowADInplaceOrView():
+            return run(call)
+
+    return guarded
+
+
 class Shortcut:
-    def __init__(self, name: str, kind: Any, schema: Schema, gradient: Any) -> None:
+    def __init__(
+        self, name: str, kind: Any, schema: Schema, gradient: Any, composite: bool
+    ) -> None:
         self._allowed = [(*_PLAIN[p.kind], *[type(None)] * p.optional) for p in schema.parameters]
         self._tests: dict[tuple[type, ...], Callable[[Any], bool | None]] = {}
         run, pack = self._run, self._pack = kind.run, schema.pack
+        if composite:
+            run = self._run = _below_autograd(run)
         self._run_with_grad = None
         if gradient is not None and versions.KNOWN_TORCH:
             setup, backward = gradient

@@ -19,7 +19,7 @@ def as_matrix(values: Tensor, leading: int = 1) -> Tensor:
     if values.ndim == 2 and leading == 1:
         return values
     if leading == 1 and values.ndim:
-        return flat_items(values)
+        return values.unsqueeze(1) if values.ndim == 1 else flat_items(values)
     return values.reshape(math.prod(values.shape[:leading]), math.prod(values.shape[leading:]))
 
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._attention import Spec
+from ..._core.sizes import larger
 from ..._core.tensors import contiguous
 from ..launch import Launcher, cdiv
 from ..tiles import LANE_COLUMNS, OWN_LINES, load_directly
@@ -110,7 +111,7 @@ def prepare(spec: Spec, q: Tensor, k: Tensor) -> Tables:
     positions = None if position is None else q.new_empty(entries, dtype=torch.float32)
     times = None if time is None else q.new_empty(2 * total, dtype=torch.int64)
     _prepare_kernel(
-        cdiv(entries if time is None else torch.sym_max(entries, total), _BLOCK),
+        cdiv(entries if time is None else larger(entries, total), _BLOCK),
         *(levels, positions, times, position, time),
         *(*contiguous(spec.timestamps, spec.query_times), reach, keys, queries),
         BLOCK=_BLOCK,
