@@ -80,8 +80,7 @@ def _store_heads(
 def _seen(rows: Rows, task: Task, key: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Which of the keys from `key` on the held queries see."""
     queries = opaque(task.first, C.ASM and C.FAST) + tl.arange(0, C.QUERIES)[:, None]
-    spans, columns = task_spans(rows, task, queries, C), tl.arange(0, C.KEYS)[None, :]
-    return ~from_column(columns, spans[1] - key) if C.PLAIN else visible(spans, key + columns, C)
+    return visible(task_spans(rows, task, queries, C), key + tl.arange(0, C.KEYS)[None, :], C)
 
 
 @triton.jit

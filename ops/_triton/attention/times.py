@@ -199,8 +199,8 @@ def _float_at(levels: tl.tensor, FIRST: tl.constexpr, bucket: tl.tensor) -> tl.t
 @triton.jit
 def _guess(gap: tl.tensor) -> tl.tensor:
     """The bucket of a float32 gap, or the one before."""
-    scaled = tl.umulhi(gap.to(tl.uint32, bitcast=True), _PER_BIT).to(tl.int32, bitcast=True)
-    return tl.maximum(scaled - _AT_ONE, 0)
+    scaled = (gap.to(tl.int32, bitcast=True) >> 16) * _PER_BIT - (_AT_ONE << 16)
+    return tl.maximum(scaled, 0) >> 16
 
 
 @triton.jit
