@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from cases.attention import BIAS, attention_case
 from harness import DEVICE, Batch, assert_matches, check
 from jagged import Kernel, ops
+from jagged.ops._attention import Spec
 
 both_kernels = pytest.mark.parametrize("kernel", [Kernel.TRITON, Kernel.PYTORCH])
 
@@ -72,7 +73,7 @@ def test_every_tiling(size, dtype, extras):
     check(attention_case("sizes", extras), Kernel.TRITON, Batch([333, 0, 64], (size,), dtype))
 
 
-@pytest.mark.parametrize(("heads", "size"), [(4, 8), (6, 32), (3, 64)])
+@pytest.mark.parametrize(("heads", "size"), [(4, 8), (6, 32), (3, 64), (2, 64), (2, 50)])
 def test_heads_that_share_a_program(heads, size):
     lengths = [200, 0, 65] if DEVICE == "cuda" else [40, 0, 3]
     check(
@@ -182,6 +183,21 @@ def test_bad_options(options, message):
     x, tensors = torch.ones(4, 1, 2), {name: torch.tensor(v) for name, v in options.items()}
     with pytest.raises(ValueError, match=message):
         ops.hstu_attention(x, x, x, torch.tensor([0, 3, 4]), alpha=1.0, scale=1.0, **tensors)
+
+
+@pytest.mark.parametrize("start", [-500, 1_700_000_000, 2**62])
+def test_each_run_of_times_gets_tight_bounds(start):
+    bias = pytest.importorskip("jagged.ops._triton.attention.bias", exc_type=ImportError)
+    times = torch.randint(10**6, (2, 300), device=DEVICE) + start
+    x, table = torch.zeros(300, 1, 4, device=DEVICE), torch.zeros(129, device=DEVICE)
+    spec = Spec(None, None, None, None, table, *times, 1.0, 1.0, True, 0, 0, None)
+    bounds = bias.prepare(spec, x, x).times.chunk(2)[1].view(torch.float32).view(-1, 2).tolist()
+    flat = times.flatten().tolist()
+    for first, (low, high) in enumerate(bounds[: len(flat)]):
+        run = flat[first : first + 32]
+        slack = max(map(abs, run)) * 2**-22
+        assert min(run) - slack <= low <= min(run)
+        assert max(run) <= high <= max(run) + slack
 
 
 def test_head_size_limit():

@@ -66,9 +66,10 @@ def test_a_nan_never_leaves_its_row_in_a_shared_tile(name, paths):
     check(case_named(name), Kernel.TRITON, Batch([3, 5, 2, 9], (8,), nan_row=1))
 
 
-def test_corrupt_offsets_stay_in_bounds_in_shared_tiles(paths, monkeypatch):
+@pytest.mark.parametrize("size", [64, 128] if DEVICE == "cuda" else [4])
+def test_corrupt_offsets_stay_in_bounds_in_shared_tiles(size, paths, monkeypatch):
     paths(crowded=True, large=True)
-    case, size = case_named("ranks"), 64 if DEVICE == "cuda" else 4
+    case = case_named("ranks")
     good = case.inputs(Batch([3, 70, 0, 6], (size,), torch.float16))
     expected = run(case, Kernel.TRITON, leaves(good))
     with monkeypatch.context() as patch:
@@ -93,10 +94,19 @@ def test_large_batches(name, size, dtype, paths, data):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "heads"), [("causal", 3), ("ranks", 2), ("softmax", 2)])
-def test_many_tasks_for_each_program_give_the_same_bits(name, heads):
+@pytest.mark.parametrize(
+    ("name", "heads", "size"),
+    [
+        ("causal", 3, 128),
+        ("causal", 2, 64),
+        ("ranks", 2, 128),
+        ("cached", 2, 128),
+        ("softmax", 2, 128),
+    ],
+)
+def test_many_tasks_for_each_program_give_the_same_bits(name, heads, size):
     case, lengths = case_named(name, heads), [2000, *range(0, 700, 3)]
-    tensors = case.inputs(Batch(lengths, (128,), torch.bfloat16))
+    tensors = case.inputs(Batch(lengths, (size,), torch.bfloat16))
     first, second = (run(case, Kernel.TRITON, leaves(tensors)) for _ in range(2))
     exact = leaves([x.double() if x.is_floating_point() else x for x in tensors])
     expected = run(case, Kernel.PYTORCH, exact)

@@ -25,7 +25,12 @@ def inputs(positions=3, items=7, samples=4, width=5):
 @both_kernels
 @pytest.mark.parametrize(
     ("items", "samples", "width", "temperature", "normalize"),
-    [(9, 128, 50, 0.05, True), (300, 32, 1, 2.0, False), (4, 0, 8, 1.0, True), (1, 3, 8, 1, False)],
+    [
+        (9, 128, 50, 0.05, True),
+        (300, 600, 1, 2.0, False),
+        (4, 0, 8, 1.0, True),
+        (1, 3, 8, 1, False),
+    ],
 )
 def test_settings(items, samples, width, temperature, normalize, kernel, monkeypatch):
     monkeypatch.setattr(pytorch_backend, "_CPU_ELEMENTS", 64)

@@ -95,8 +95,8 @@ def general_settings(
 ) -> GeneralSettings:
     """`rounded` says that the terms of the time table's gradient may be rounded to 16 bits."""
     tuned, width = half and hopper, max(config.WIDE_QK, config.WIDE_V)
-    # Narrow heads share a program, and with it the work on the bias.
-    shared = tuned and config.BIASED
+    # Narrow heads share a program, and with it the work on the bias. dkv's registers need TMA.
+    shared = tuned and config.BIASED and (tma or task != "dkv")
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
     tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align)
     constants = tiled(
