@@ -12,7 +12,7 @@ from jagged import JaggedTensor, Kernel
 from jagged.modules import NextItemModel
 from jagged.ops import sampled_softmax_loss
 
-from ..workloads import DEVICE, SEED, Bench, Row, on_one_thread, random, size
+from ..workloads import DEVICE, SEED, Bench, Call, Row, on_one_thread, random, size
 
 MOVIES = 9724  # As in ml-latest-small
 SAMPLES, TEMPERATURE = 128, 0.05
@@ -20,6 +20,19 @@ SAMPLES, TEMPERATURE = 128, 0.05
 
 def draw(high: int, *shape: int) -> Tensor:
     return torch.randint(high, shape, device=DEVICE)
+
+
+class _Replay:
+    """`step` as a CUDA graph. It keeps `step`, and so the tensors that the graph writes to."""
+
+    def __init__(self, step: Call) -> None:
+        self._step, self._graph = step, torch.cuda.CUDAGraph()
+        step()
+        with torch.cuda.graph(self._graph):
+            step()
+
+    def __call__(self) -> None:
+        self._graph.replay()
 
 
 def training_step(replay: bool = False) -> Bench:
@@ -44,12 +57,6 @@ def training_step(replay: bool = False) -> Bench:
         model.loss(*batch).backward()
         optimizer.step()
 
-    graph = torch.cuda.CUDAGraph() if replay else None
-    if graph is not None:  # As examples/train_hstu.py runs it
-        step()
-        with torch.cuda.graph(graph):
-            step()
-
     def gradients(kernel: Kernel) -> tuple[Tensor, ...]:
         """Those of the summed loss, without dropout and for fixed negatives."""
         torch.manual_seed(SEED)
@@ -59,7 +66,7 @@ def training_step(replay: bool = False) -> Bench:
         return loss, *torch.autograd.grad(loss * total, list(model.parameters()))
 
     return Bench(
-        step if graph is None else graph.replay,
+        _Replay(step) if replay else step,
         lambda: gradients(Kernel.PYTORCH),
         7 * size(*model.parameters()),  # What AdamW reads and writes
         checked=lambda: gradients(Kernel.AUTO),
