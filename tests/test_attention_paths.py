@@ -100,6 +100,7 @@ def test_large_batches(name, size, dtype, paths, data):
         ("causal", 3, 128),
         ("causal", 2, 64),
         ("ranks", 2, 128),
+        ("spans", 2, 128),
         ("cached", 2, 128),
         ("softmax", 2, 128),
     ],
