@@ -20,7 +20,9 @@ from ._core.dropout import Dropout
 from ._core.tensors import note_views
 
 NORMS = Backends("norms")
-LARGE_PROJECTION = 2**28  # Elements, from which a matmul's time repays a dozen small launches
+# Elements of the projection: up to which a sum of them costs less than the launches that would
+# spare it, and from which a matmul's time repays a dozen small launches
+SMALL_PROJECTION, LARGE_PROJECTION = 2**23, 2**28
 
 
 class Weights(NamedTuple):
@@ -153,7 +155,8 @@ class Layer:
         d_output_norm = self._norms(uvqk).gate_backward(buffer, d_attention.flatten(1), *gate)
         d_output_weight = torch.mm(gated.t(), upstream)
 
-        d_uvqk, d_vqk = buffer[:, : self.projected], buffer[:, hidden : self.projected]
+        d_uvqk = buffer[:, : self.projected] if hidden + self.gated > self.projected else buffer
+        d_vqk = d_uvqk[:, hidden:]
         d_tables = attend_backward(
             self._split(d_vqk), d_attention, *self.qkv(uvqk), spec, self.kernel
         )
@@ -171,7 +174,8 @@ class Layer:
             weight, bias = weights.input_norm
             if self.dtype.itemsize == 2 and not (weight is None or bias is None):
                 return self._project_backward_large(grad, d_uvqk, weight, bias)
-        if weights.uvqk_bias is None:
+        with_ones = weights.uvqk_bias is not None and d_uvqk.numel() > SMALL_PROJECTION
+        if not with_ones:
             normed = operand = self.new(dim)
         else:
             # Beside the norm, columns of ones make the matmul for the weight's gradient give the
@@ -184,9 +188,9 @@ class Layer:
         dx = torch.empty_like(x)
         d_norm = self._norms(normed).normalize_backward(dx, normed, grad, x, *weights.input_norm)
         product = torch.mm(operand.t(), d_uvqk)
-        if weights.uvqk_bias is None:
-            return dx, *d_norm, product, None
-        return dx, *d_norm, product[:dim].clone(), product[dim].clone()
+        if with_ones:
+            return dx, *d_norm, product[:dim].clone(), product[dim].clone()
+        return dx, *d_norm, product, None if weights.uvqk_bias is None else d_uvqk.sum(0)
 
     def _project_backward_large(
         self, grad: Tensor, d_uvqk: Tensor, weight: Tensor, bias: Tensor
