@@ -8,7 +8,6 @@ from torch import Tensor
 from ._core import checks
 from ._core.backend import Backends
 from ._core.define import Gradients, Saved, Scalar, Size, define, dynamic_size
-from ._core.tensors import as_matrix
 from ._grouped import grouped_scatter
 from ._offsets import COPY
 from ._rowmath import row_sum
@@ -88,14 +87,15 @@ class Window(NamedTuple):
         if offsets is not None:
             checks.verify_offsets("offsets", offsets, values.shape[0])
         total = batch if target is None else checks.read_total(target, self.total)
-        out = values.new_empty(total, *values.shape[1:])
+        dims = values.shape[1:]
+        out = values.new_empty(total, *dims)
         backend = ITEMS.choose(self.kernel, values)
         if not checks.any_empty(out) and not checks.known(batch == 0):
             if (fill := self._fill()) is not None and not fill.ndim:
-                fill = fill.expand(batch, *values.shape[1:])
+                fill = fill.expand(batch, *dims)
             backend.window(
-                *(as_matrix(out), target, as_matrix(values), offsets),
-                fill=None if fill is None else as_matrix(fill),
+                *(out, target, values, offsets),
+                fill=fill,
                 start=self.start,
                 starts=self.starts,
                 source_from_end=self.source_from_end,
@@ -196,7 +196,7 @@ class GatherItems(NamedTuple):
             self._read_index()
         backend = ITEMS.choose(self.kernel, values)
         if not checks.any_empty(out) and not checks.known(offsets.shape[0] == 1):
-            backend.gather(as_matrix(out), target, as_matrix(values), offsets, self.index)
+            backend.gather(out, target, values, offsets, self.index)
         return out
 
     def _read_index(self) -> None:

@@ -88,15 +88,18 @@ class RowProducts(NamedTuple):
     with_sums: bool
     kernel: str
 
-    def fake(self) -> tuple[Tensor, Tensor, Tensor]:
+    def check(self) -> None:
         left, right = self.left, self.right
         checks.check_shape("left", left, "total", "K")
         checks.check_shape("right", right, left.shape[0], "N")
         checks.check_dtype("right", right, left)
         batch = checks.check_offsets("offsets", self.offsets, left)
-        k, n = left.shape[1], right.shape[1]
         if self.dense is not None:
-            checks.check_shape("dense", self.dense, batch, k, n)
+            checks.check_shape("dense", self.dense, batch, left.shape[1], right.shape[1])
+
+    def fake(self) -> tuple[Tensor, Tensor, Tensor]:
+        left, batch = self.left, self.offsets.shape[0] - 1
+        k, n = left.shape[1], self.right.shape[1]
         sums = left.new_empty(batch, n if self.with_sums else 0)
         back = left.new_empty(0 if self.dense is None else left.shape)
         return left.new_empty(batch, k, n), sums, back

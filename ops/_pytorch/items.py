@@ -6,7 +6,7 @@ from torch import Tensor
 from .._core.checks import is_traced, on_host
 from .._core.rows import item_rows, locate, trusted, within
 from .._core.runs import side_offsets
-from .._core.tensors import select_into, words
+from .._core.tensors import as_matrix, select_into, words
 from .memory import about_to_fill
 
 
@@ -39,10 +39,10 @@ def _copy(
     out: Tensor, values: Tensor, offsets: Tensor, rows: Tensor, places: Tensor, fill: Tensor | None
 ) -> None:
     """Copy the items at `places` of `rows`, or the row's fill where it has no such place."""
+    out, values = as_matrix(out), as_matrix(values)
     real = (places >= 0) & (places < offsets.diff().index_select(0, rows))
     items, batch = places + offsets.index_select(0, rows), offsets.shape[0] - 1
-    if fill is None:
-        fill = values.new_zeros(()).expand(batch, values.shape[1])
+    fill = values.new_zeros(()).expand(batch, values.shape[1]) if fill is None else as_matrix(fill)
     if not on_host(out) or not values.shape[0]:
         parts = (fill, values) if is_traced(out) else (words(fill), words(values))
         table = torch.cat(parts).view(values.dtype)

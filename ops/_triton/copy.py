@@ -18,7 +18,7 @@ from .rows import find_rows, row_bounds, row_start
 _MOST_ITEMS = 1024
 _SCAN_BLOCK = 2048
 _SCAN_LIMIT = 16384  # Past this many rows, torch's scan over the whole GPU beats one program.
-_NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int64}
+NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.int32, torch.int64}
 
 
 @triton.jit
@@ -216,7 +216,7 @@ def _plan(width: int, size: int, align: int, left: bool | None) -> tuple[int, in
 
 def word_matrix(values: Tensor, leading: int = 1) -> Tensor:
     """`values` with one axis after the `leading` ones, in a dtype that Triton knows."""
-    if values.dtype not in _NATIVE:
+    if values.dtype not in NATIVE:
         values = words(torch.view_as_real(values) if values.element_size() == 16 else values)
     if values.ndim == leading + 1:
         return values
@@ -248,7 +248,7 @@ def concat(
         if certain(batch == 0) or certain(whole.numel() == 0):  # Only offsets are left to write.
             reference.concat(whole, offsets, left, right, left_rows, right_rows, context)
             return
-    if whole.ndim != 2 or whole.dtype not in _NATIVE:
+    if whole.ndim != 2 or whole.dtype not in NATIVE:
         whole, left, right = word_matrix(whole), word_matrix(left), word_matrix(right)
     (total, width), left_total = whole.shape, left.shape[0]
     left_offsets, left_len, right_offsets, right_len = None, left_rows, None, right_rows
@@ -290,7 +290,7 @@ def resize(
         reference.resize(out, target, values, source, left, fill)
         return
     bits = _bits(fill, values.dtype) if fill else 0
-    if values.dtype not in _NATIVE or out.ndim != (3 if target is None else 2):
+    if values.dtype not in NATIVE or out.ndim != (3 if target is None else 2):
         out = word_matrix(out, 2 if target is None else 1)
         values = word_matrix(values, 2 if source is None else 1)
     if target is None:

@@ -1,11 +1,13 @@
 """Numbering items, and copying them by their places. Programs tile the result's items evenly."""
 
+import functools
+
 import triton.language as tl
 from torch import Tensor
 
 from .._core.tensors import contiguous
-from .copy import own_tile, tiling, word_matrix
-from .launch import Launcher, aligned, alignment, cdiv
+from .copy import NATIVE, own_tile, tiling, word_matrix
+from .launch import Constants, Launcher, aligned, alignment, cdiv
 from .rows import find_rows, row_bounds
 
 _NUMBERS = 1024
@@ -91,9 +93,30 @@ def _places_copy_kernel(
     tl.store(out + items[:, None] * WIDTH + columns, tile, mask)
 
 
+_BY = {by: Constants(BY=by, ITEMS=_NUMBERS) for by in ("row", "place", "place_from_end")}
+
+
 def number(out: Tensor, offsets: Tensor, by: str) -> None:
     total, batch = out.shape[0], offsets.shape[0] - 1
-    _number_kernel(cdiv(total, _NUMBERS), out, offsets, batch, total, BY=by, ITEMS=_NUMBERS)
+    _number_kernel.launch(cdiv(total, _NUMBERS), (out, offsets, batch, total), _BY[by])
+
+
+def _lines(values: Tensor) -> tuple[Tensor, int, int, int]:
+    """`word_matrix(values)`, its width and its two strides. A vector is spared the view."""
+    if values.ndim == 1 and values.dtype in NATIVE:
+        return values, 1, values.stride()[0], 1
+    values = word_matrix(values)
+    stride, step = values.stride()
+    return values, values.shape[1], stride, step
+
+
+@functools.cache
+def _plan(
+    width: int, size: int, align: int, source_from_end: bool, target_from_end: bool
+) -> tuple[int, int, Constants]:
+    items, across, constants = tiling(width, size)
+    ends = dict(SOURCE_FROM_END=source_from_end, TARGET_FROM_END=target_from_end)
+    return items, across, Constants(**ends, ALIGN=align, **constants)
 
 
 def window(
@@ -109,21 +132,15 @@ def window(
     source_from_end: bool = False,
     target_from_end: bool = False,
 ) -> None:
-    out, values = word_matrix(out), word_matrix(values)
-    fill = None if fill is None else word_matrix(fill)
-    (count, width), (stride, step) = out.shape, values.stride()
-    fill_stride, fill_step = (0, 0) if fill is None else fill.stride()
+    out, count = _lines(out)[0], out.shape[0]
+    values, width, stride, step = _lines(values)
+    fill, _, fill_stride, fill_step = (None, 0, 0, 0) if fill is None else _lines(fill)
     batch = count if target is None else target.shape[0] - 1
-    items, across, constants = tiling(width, out.element_size())
-    _places_copy_kernel(
-        cdiv(count, items) * across,
-        *(out, values, *contiguous(target, offsets, index, starts), fill),
-        *(batch, count, values.shape[0], start, stride, fill_stride, step, fill_step),
-        SOURCE_FROM_END=source_from_end,
-        TARGET_FROM_END=target_from_end,
-        ALIGN=alignment(stride, fill_stride),
-        **constants,
-    )
+    layout = (width, out.element_size(), alignment(stride, fill_stride))
+    items, across, constants = _plan(*layout, source_from_end, target_from_end)
+    tensors = (out, values, *contiguous(target, offsets, index, starts), fill)
+    scalars = (batch, count, values.shape[0], start, stride, fill_stride, step, fill_step)
+    _places_copy_kernel.launch(cdiv(count, items) * across, tensors + scalars, constants)
 
 
 def gather(out: Tensor, target: Tensor, values: Tensor, offsets: Tensor, index: Tensor) -> None:

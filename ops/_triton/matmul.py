@@ -251,7 +251,6 @@ _CHUNKS_PER_PROCESSOR = 4
 _ADD_BLOCK = 2048
 
 
-@functools.cache
 def _constants(tiles: _Tiles, precision: str, k: int, n: int) -> dict[str, Any]:
     return {
         "K": k,
@@ -305,6 +304,16 @@ def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tenso
     _bmm_kernel.launch(programs, arguments, constants)
 
 
+@functools.cache
+def _products_plan(tiles: _Tiles, precision: str, k: int, n: int, half: bool, align: int) -> Any:
+    """The plan for short rows, and the constants for the others and for adding their parts."""
+    return (
+        short_matmul.plan(k, n, precision, half, ALIGN=align),
+        launch.Constants(ALIGN=align, **_constants(tiles, precision, k, n)),
+        launch.Constants(K=k, N=n, BLOCK=_ADD_BLOCK),
+    )
+
+
 def row_products(
     products: Tensor,
     sums: Tensor | None,
@@ -320,25 +329,20 @@ def row_products(
     if back is not None and dense is not None and not (n <= tiles.n and dense.is_contiguous()):
         bmm(back, right, offsets, dense.transpose(1, 2), None)
         back = dense = None
-    constants = _constants(tiles, dot_precision(left.dtype), k, n)
-    tile_k, tile_n = constants["TILE_K"], constants["TILE_N"]
-    per_row = max(cdiv(k, tile_k), 1) * cdiv(n, tile_n)
+    strides, half = (left.stride()[0], right.stride()[0]), left.element_size() == 2
+    plan = _products_plan(tiles, dot_precision(left.dtype), k, n, half, alignment(*strides))
+    short, constants, for_parts = plan
+    per_row = max(cdiv(k, constants["TILE_K"]), 1) * cdiv(n, constants["TILE_N"])
     # No program takes more than a fraction of one multiprocessor's share of the work.
     share = total * per_row // (_CHUNKS_PER_PROCESSOR * processors(left))
     chunk = min(max(cdiv(share, 64), 8) * 64, 2**30)
     slots = cdiv(total, chunk)
     parts = left.new_empty(2 * slots if total > chunk else 0, k + 1, n, dtype=torch.float32)
-    strides = (left.stride(0), right.stride(0))
     results, inputs = (offsets, products, sums), (left, right, dense, back)
-    align = alignment(*strides)
-    short = short_matmul.plan(k, n, constants["PRECISION"], left.element_size() == 2, ALIGN=align)
     shared = short_matmul.row_products((*results, *inputs), batch, total, strides, short)
-    _products_kernel(
-        (slots + (1 - shared) * batch + shared * cdiv(total, LONGEST.value)) * per_row,
-        *(*results, parts, *inputs, batch, total, chunk, shared, *strides),
-        ALIGN=align,
-        **constants,
-    )
+    programs = (slots + (1 - shared) * batch + shared * cdiv(total, LONGEST.value)) * per_row
+    arguments = (*results, parts, *inputs, batch, total, chunk, shared, *strides)
+    _products_kernel.launch(programs, arguments, constants)
     # This launch is never skipped, or the first long batch would have to compile it.
     programs = slots * cdiv((k + 1) * n, _ADD_BLOCK)
-    _add_parts_kernel(programs, *results, parts, batch, total, chunk, K=k, N=n, BLOCK=_ADD_BLOCK)
+    _add_parts_kernel.launch(programs, (*results, parts, batch, total, chunk), for_parts)

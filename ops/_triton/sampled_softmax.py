@@ -12,7 +12,7 @@ from .._core.tensors import contiguous
 from .._logits import LEAST_NORM
 from .._pytorch.sampled_softmax import table_gradient
 from .._sampled_softmax import SampledSoftmax, SampledSoftmaxBackward
-from .launch import Launcher, power_of_two
+from .launch import Constants, Launcher, power_of_two
 
 _LEAST_SQUARE = tl.constexpr(LEAST_NORM**2)
 _LOGITS = tl.constexpr(256)  # Read at a time
@@ -171,14 +171,16 @@ def _sampled_backward(
 
 
 @functools.cache
-def _tiling(width: int) -> dict[str, int]:
+def _constants(width: int, normalize: bool) -> Constants:
     """Small blocks leave registers for many programs, which hide each other's scattered reads."""
     columns = power_of_two(width)
     slots = min(max(256 // columns, 4 if columns <= 256 else 1), 32)
     if interpreting():  # Its cost is by the block, whatever the size.
         slots = 32
     warps = min(max(columns // 512, 1), 16)
-    return {"WIDTH": width, "COLUMNS": columns, "SLOTS": slots, "num_warps": warps}
+    return Constants(
+        NORMALIZE=normalize, WIDTH=width, COLUMNS=columns, SLOTS=slots, num_warps=warps
+    )
 
 
 def _launch(kernel: Launcher, call: SampledSoftmax, *tensors: Tensor | None) -> None:
@@ -191,8 +193,8 @@ def _launch(kernel: Launcher, call: SampledSoftmax, *tensors: Tensor | None) -> 
         settings.learned_temperature,
     )
     scalars = (call.negatives.shape[1], items, 1 / settings.temperature)
-    constants = {"NORMALIZE": settings.normalize, **_tiling(width)}
-    kernel(len(call.queries), *tensors, *inputs, *scalars, **constants)
+    constants = _constants(width, settings.normalize)
+    kernel.launch(call.queries.shape[0], (*tensors, *inputs, *scalars), constants)
 
 
 def forward(losses: Tensor, logits: Tensor, call: SampledSoftmax) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..._attention import Spec
 from ..._core.sizes import larger
 from ..._core.tensors import contiguous
-from ..launch import Launcher, cdiv
+from ..launch import Constants, Launcher, cdiv
 from ..tiles import LANE_COLUMNS, OWN_LINES, load_directly
 from .operands import Rows
 from .tasks import Task, tile_at
@@ -33,7 +33,7 @@ from .times import (
 
 TILE = tl.constexpr(64)  # No side of a biased tile is longer.
 _MARGIN = tl.constexpr(2 * TILE.value)
-_BLOCK = 512
+_PREPARING = Constants(BLOCK=512, num_warps=8)
 
 
 @Launcher
@@ -101,7 +101,7 @@ NO_TABLES = Tables(None, None, None, 0)
 
 
 def prepare(spec: Spec, q: Tensor, k: Tensor) -> Tables:
-    position, time = contiguous(spec.position_bias, spec.time_bias)
+    position, time = spec.position_bias, spec.time_bias
     if position is None and time is None:
         return NO_TABLES
     keys, queries = k.shape[0], q.shape[0]
@@ -110,13 +110,10 @@ def prepare(spec: Spec, q: Tensor, k: Tensor) -> Tables:
     levels = q.new_empty(LEVELS_SIZE.value, dtype=torch.int32)
     positions = None if position is None else q.new_empty(entries, dtype=torch.float32)
     times = None if time is None else q.new_empty(2 * total, dtype=torch.int64)
-    _prepare_kernel(
-        cdiv(entries if time is None else larger(entries, total), _BLOCK),
-        *(levels, positions, times, position, time),
-        *(*contiguous(spec.timestamps, spec.query_times), reach, keys, queries),
-        BLOCK=_BLOCK,
-        num_warps=8,
-    )
+    given = contiguous(position, time, spec.timestamps, spec.query_times)
+    programs = cdiv(entries if time is None else larger(entries, total), _PREPARING["BLOCK"])
+    arguments = (levels, positions, times, *given, reach, keys, queries)
+    _prepare_kernel.launch(programs, arguments, _PREPARING)
     return Tables(positions, None if time is None else levels, times, reach)
 
 
