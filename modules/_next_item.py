@@ -27,11 +27,6 @@ def _unit(vectors: Tensor) -> Tensor:
     return nn.functional.normalize(vectors, dim=-1, eps=_LEAST_NORM)
 
 
-def _following(numbers: JaggedTensor, last: Tensor) -> Tensor:
-    """The next of each item's row, or that row's `last`, as int64 `[total]`."""
-    return (numbers if numbers.dtype is torch.int64 else numbers.long()).shift(-1, last).values
-
-
 class _PaperLayer(HSTULayer):
     """The paper's output projection is an nn.Linear, whose bias does not start at zero."""
 
@@ -156,8 +151,8 @@ class NextItemModel(nn.Module):
         `targets [B]` are the items that followed the histories, at `request_times`. `weights [B]`
         weigh each user's events in the mean; give 0 to rows that only pad a batch.
         """
-        losses, counted = self._by_event(items, timestamps, request_times, targets, weights)
-        return (losses * (counted / counted.sum().clamp(min=LEAST_WEIGHT))).sum()
+        total, count = self.summed_loss(items, timestamps, request_times, targets, weights)
+        return total / count.clamp(min=LEAST_WEIGHT)
 
     def summed_loss(
         self,
@@ -168,26 +163,14 @@ class NextItemModel(nn.Module):
         weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The numerator and the denominator of `loss`, which `Objective` adds up over ranks."""
-        losses, counted = self._by_event(items, timestamps, request_times, targets, weights)
-        return (losses * counted).sum(), counted.sum()
-
-    def _by_event(
-        self,
-        items: JaggedTensor,
-        timestamps: JaggedTensor,
-        request_times: Tensor,
-        targets: Tensor,
-        weights: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """Each event's loss, and its weight."""
         states = self._states(items, timestamps, request_times)
         check_ids("targets", targets, self.item_table, items.batch_size)
-        losses = self._losses(states.values, _following(items, targets))
+        losses = self._losses(states.values, items.long().shift(-1, targets).values)
         counted = (items.positions(from_end=True).values < self.max_len).to(losses.dtype)
         if weights is not None:
             check_shape("weights", weights, items.batch_size)
             counted = counted * items.broadcast(weights).values
-        return losses, counted
+        return (losses * counted).sum(), counted.sum()
 
     def _losses(self, states: Tensor, positives: Tensor) -> Tensor:
         inputs, count = (states, self.item_table, positives), self.num_negatives
@@ -207,14 +190,16 @@ class NextItemModel(nn.Module):
         vectors = embed("items", items, self.item_table).values
         check_integers("timestamps", timestamps.values, vectors, vectors.size(0))
         check_integers("request_times", request_times, vectors, items.batch_size)
-        query_times = _following(timestamps, request_times)
+        query_times = timestamps.long().shift(-1, request_times)
 
         # Dropping old events would take a sync. They become a row of their own instead.
-        cuts = torch.maximum(items.offsets, items.offsets.roll(-1) - self.max_len)
-        parted = JaggedTensor(vectors, torch.stack([items.offsets, cuts], 1).flatten())
+        starts, ends = items.offsets[:-1], items.offsets[1:]
+        cuts = torch.maximum(starts, ends - self.max_len)
+        bounds = torch.stack([cuts, ends], 1).flatten()
+        parted = JaggedTensor(vectors, torch.cat([items.offsets[:1], bounds]))
         places = parted.positions().values.clamp(max=self.max_len - 1)
         x = torch.add(self.position_table.index_select(0, places), vectors, alpha=self.dim**0.5)
         states = self.stack(
-            parted.with_values(self.dropout(x)), None, timestamps.values, query_times
+            parted.with_values(self.dropout(x)), None, timestamps.values, query_times.values
         )
         return items.with_values(states.values)

@@ -93,12 +93,14 @@ def _places_copy_kernel(
     tl.store(out + items[:, None] * WIDTH + columns, tile, mask)
 
 
-_BY = {by: Constants(BY=by, ITEMS=_NUMBERS) for by in ("row", "place", "place_from_end")}
+@functools.cache
+def _numbering(by: str) -> Constants:
+    return Constants(BY=by, ITEMS=_NUMBERS)
 
 
 def number(out: Tensor, offsets: Tensor, by: str) -> None:
     total, batch = out.shape[0], offsets.shape[0] - 1
-    _number_kernel.launch(cdiv(total, _NUMBERS), (out, offsets, batch, total), _BY[by])
+    _number_kernel.launch(cdiv(total, _NUMBERS), (out, offsets, batch, total), _numbering(by))
 
 
 def _lines(values: Tensor) -> tuple[Tensor, int, int, int]:

@@ -305,7 +305,9 @@ def bmm(out: Tensor, values: Tensor, offsets: Tensor, dense: Tensor, bias: Tenso
 
 
 @functools.cache
-def _products_plan(tiles: _Tiles, precision: str, k: int, n: int, half: bool, align: int) -> Any:
+def _products_plan(
+    tiles: _Tiles, precision: str, k: int, n: int, half: bool, align: int
+) -> tuple[Any, ...]:
     """The plan for short rows, and the constants for the others and for adding their parts."""
     return (
         short_matmul.plan(k, n, precision, half, ALIGN=align),

@@ -38,12 +38,10 @@ def _tile_layout() -> gl.NVMMASharedLayout:
 
 
 def describe_pair(tensors: tuple[Tensor, ...], lines: int, width: int) -> Pair:
-    first, second = row_descriptor(tensors[0], lines, width, TensorDescriptor), None
-    first.layout = _tile_layout()
-    if len(tensors) == 2:
-        second = row_descriptor(tensors[1], lines, width, TensorDescriptor)
-        second.layout = first.layout
-    return Pair(first, second)
+    first, *others = (row_descriptor(x, lines, width, TensorDescriptor) for x in tensors)
+    for descriptor in (first, *others):
+        descriptor.layout = _tile_layout()
+    return Pair(first, others[0] if others else None)
 
 
 class Buffers(NamedTuple):
