@@ -95,10 +95,27 @@ def test_large_batches(name, size, dtype, paths, data):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
+    ("name", "size", "dtype"),
+    [
+        ("causal", 256, torch.bfloat16),
+        ("ranks", 192, torch.float16),
+        ("softmax", 256, torch.float16),
+    ],
+)
+def test_large_batches_of_wide_heads(name, size, dtype, paths):
+    paths(large=True)
+    lengths = [0, 1, 63, 129, 257, 128]
+    check(case_named(name, 2), Kernel.TRITON, Batch(lengths, (size,), dtype))
+    check(case_named(name, 2), Kernel.TRITON, Batch(lengths, (size,), dtype, nan_row=3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
     ("name", "heads", "size"),
     [
         ("causal", 3, 128),
         ("causal", 2, 64),
+        ("causal", 2, 256),
         ("ranks", 2, 128),
         ("spans", 2, 128),
         ("cached", 2, 128),

@@ -1,4 +1,4 @@
-"""Attention's three passes on Hopper, for 16-bit heads of up to 128 without a bias.
+"""Attention's three passes on Hopper, for 16-bit heads without a bias. The backward stops at 128.
 
 They are written in Gluon, Triton's dialect with explicit layouts and asynchronous products, so
 their speed does not rest on a compiler's choices. One program stays on each multiprocessor. Its

@@ -61,7 +61,7 @@ def _operands(*tensors: Tensor | None) -> tuple[list[Operand], int]:
     strides: list[int] = []
     for tensor in tensors:
         item, head, _ = (0, 0, 1) if tensor is None else tensor.stride()
-        operands.append(Operand(tensor, item, head))
+        operands.append(tuple.__new__(Operand, (tensor, item, head)))  # Half the usual cost
         strides += item, head
     return operands, alignment(*strides)
 
@@ -87,9 +87,10 @@ class _Problem:
         self.long_rows: Tensor | None = None  # `Slots.starts`, once short rows have run apart
         self.launch: Callable[..., object] = Launcher.launch
 
-    def suits_hopper(self, *others: Tensor) -> bool:
+    def suits_hopper(self, backward: bool, *others: Tensor) -> bool:
         config = self.config
-        if not (config.FAST and config.ASM) or config.BIASED or not 64 <= self.width <= 128:
+        widest = 128 if backward or config.WIDE_QK != config.WIDE_V else 256
+        if not (config.FAST and config.ASM) or config.BIASED or not 64 <= self.width <= widest:
             return False
         return self.weighing.alpha > 0 and suits_tma(self.q, self.k, self.v, *others)
 
@@ -106,14 +107,14 @@ class _Problem:
             kind = (self.config, self.weighing.alpha, backward, self.q.get_device(), *dtypes)
             if kind not in _compiled and len(_compiled) < _MOST_KINDS:
                 with compiling_together() as self.launch:
-                    run(can_share, self.suits_hopper(*others))
+                    run(can_share, self.suits_hopper(backward, *others))
                 self.launch = Launcher.launch
-                run(can_share, self.suits_hopper(*others))
+                run(can_share, self.suits_hopper(backward, *others))
                 _compiled.add(kind)
                 self.long_rows = None
         crowded = rows.batch >= MANY_ROWS and rows.keys < min(SHORT_MEAN * rows.batch, 2**28)
         large = backward or rows.queries * self.heads >= LARGE
-        run(can_share and crowded, large and self.suits_hopper(*others))
+        run(can_share and crowded, large and self.suits_hopper(backward, *others))
 
     def share_tiles(self, grad: Tensor | None, *results: Tensor | None) -> None:
         """Run the short rows, and leave them out of all later slots."""

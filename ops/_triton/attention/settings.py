@@ -137,7 +137,7 @@ def hopper_settings(
         config,
         QUERIES=tiles.streamed if task == "dkv" else held,
         KEYS=held if task == "dkv" else tiles.streamed,
-        PLANNED=CONSUMER_LINES * hopper_tiles("dq", config).consumers,
+        PLANNED=CONSUMER_LINES * hopper_tiles("dq", config).consumers if task == "dkv" else 0,
         PASS=task,
         PASSES=2 if both else 1,
         CONSUMERS=tiles.consumers,

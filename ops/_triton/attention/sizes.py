@@ -47,6 +47,7 @@ _SPECIALIZED = {
     ("out", 128): HopperTiles(3, 64, 8, 2),
     ("dq", 128): HopperTiles(2, 64, 6, 2),
     ("dkv", 128): HopperTiles(2, 64, 6, 2),
+    ("out", 256): HopperTiles(2, 64, 5, 1),
 }
 _SPECIALIZED_MASKED = _SPECIALIZED | {("dkv", 64): HopperTiles(2, 64, 8, 4)}
 _SPECIALIZED_SOFTMAX = _SPECIALIZED_MASKED | {
