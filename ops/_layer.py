@@ -155,7 +155,8 @@ class Layer:
         d_output_norm = self._norms(uvqk).gate_backward(buffer, d_attention.flatten(1), *gate)
         d_output_weight = torch.mm(gated.t(), upstream)
 
-        d_uvqk, d_vqk = buffer[:, : self.projected], buffer[:, hidden : self.projected]
+        d_uvqk = buffer[:, : self.projected] if hidden + self.gated > self.projected else buffer
+        d_vqk = d_uvqk[:, hidden:]
         d_tables = attend_backward(
             self._split(d_vqk), d_attention, *self.qkv(uvqk), spec, self.kernel
         )

@@ -51,10 +51,11 @@ def _like(sources: tuple[Tensor | None, ...], other: Tensor) -> tuple[Tensor, ..
     return tuple(other.new_empty(0) if x is None else x.new_empty(x.shape) for x in sources)
 
 
-def _fill(outputs: list[Tensor], found: tuple[Tensor | None, ...]) -> None:
-    for out, grad in zip(outputs, found, strict=True):
-        if grad is not None and out.numel():
-            out.copy_(grad)
+def _as_given(found: Tensor | None, source: Tensor | None, other: Tensor) -> Tensor:
+    """A parameter's gradient in its dtype: zeros if none was found, and empty if it is absent."""
+    if source is None:
+        return other.new_empty(0)
+    return source.new_zeros(source.shape) if found is None else found.to(source.dtype)
 
 
 def _unit_step(values: Tensor) -> Tensor:
@@ -102,13 +103,12 @@ class ItemNormBackward(NamedTuple):
         return _like((self.call.x, self.call.weight, self.call.bias), self.grad)
 
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
-        call, (dx, d_weight, d_bias) = self.call, self.fake()
-        if not dx.numel():
-            return dx, d_weight.zero_(), d_bias.zero_()
-        inputs = (self.grad.contiguous(), None, call.x.contiguous(), call.weight, call.bias)
-        found = _NORMS.choose(call.kernel, self.grad).normalize_backward(dx, *inputs, call.form)
-        _fill([d_weight, d_bias], found)
-        return dx, d_weight, d_bias
+        call, grad = self.call, self.grad.contiguous()
+        dx, d_weight, d_bias = call.x.new_empty(call.x.shape), None, None
+        if dx.numel():
+            inputs = (grad, None, call.x.contiguous(), call.weight, call.bias, call.form)
+            d_weight, d_bias = _NORMS.choose(call.kernel, grad).normalize_backward(dx, *inputs)
+        return dx, _as_given(d_weight, call.weight, grad), _as_given(d_bias, call.bias, grad)
 
 
 class GatedNorm(NamedTuple):
@@ -162,13 +162,12 @@ class GatedNormBackward(NamedTuple):
         return _like((self.call.x, self.call.gate, self.call.weight, self.call.bias), self.grad)
 
     def run(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        dx, d_gate, d_weight, d_bias = self.fake()
-        if not dx.numel():
-            return dx, d_gate, d_weight.zero_(), d_bias.zero_()
-        backend, grad = _NORMS.choose(self.call.kernel, dx), self.grad.contiguous()
-        found = backend.gate_backward(d_gate, dx, grad.shape[1], *self.call.operands(), grad)
-        _fill([d_weight, d_bias], found)
-        return dx, d_gate, d_weight, d_bias
+        call, grad, d_weight, d_bias = self.call, self.grad.contiguous(), None, None
+        dx, d_gate = _like((call.x, call.gate), grad)
+        if dx.numel():
+            inputs = (grad.shape[1], *call.operands(), grad)
+            d_weight, d_bias = _NORMS.choose(call.kernel, dx).gate_backward(d_gate, dx, *inputs)
+        return dx, d_gate, _as_given(d_weight, call.weight, dx), _as_given(d_bias, call.bias, dx)
 
 
 _norm = define("item_norm", ItemNorm, lower=("like",), exportable=True)

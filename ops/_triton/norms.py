@@ -11,6 +11,7 @@ from .._norms import LAYER_NORM, Form
 from .._pytorch.norms import Pair
 from .launch import Constants, Launcher, cdiv, power_of_two, processors
 from .norms_kernels import (
+    add_sums_kernel,
     gate_backward_kernel,
     gate_kernel,
     normalize_backward_kernel,
@@ -25,6 +26,12 @@ _SHARES = {
     gate_backward_kernel: (512, 8),
 }
 _PROGRAMS_PER_PROCESSOR = 24  # In a backward, where each program leaves one partial sum.
+_SUMMED_COLUMNS = 8
+
+
+@functools.cache
+def _sum_constants(count: int) -> Constants:
+    return Constants(COUNT=count, LINES=1024, COLUMNS=_SUMMED_COLUMNS, num_warps=8)
 
 
 @functools.cache
@@ -68,10 +75,11 @@ def _run_backward(
     kernel.launch(programs, (*tensors, sums, x.shape[0], *scalars), tiling)
     if sums is None:
         return None, None
-    if any(part is not None and part.dtype == sums.dtype for part in affine):
-        return sums[0].sum(0), sums[1].sum(0)  # No cast will copy them, so they may not be views.
-    for_weight, for_bias = sums.sum(1).unbind()
-    return for_weight, for_bias
+    _, shares, count = sums.shape
+    d_weight, d_bias = (None if part is None else part.new_empty(count) for part in affine)
+    arguments = (sums, d_weight, d_bias, shares)
+    add_sums_kernel.launch(2 * cdiv(count, _SUMMED_COLUMNS), arguments, _sum_constants(count))
+    return d_weight, d_bias
 
 
 def normalize(

@@ -103,6 +103,31 @@ def _store_sums(
     tl.store(pointers + tl.num_programs(0) * COUNT, tl.sum(for_bias, AXIS), places < COUNT)
 
 
+@Launcher
+def add_sums_kernel(
+    sums: tl.tensor,
+    d_weight: tl.tensor,
+    d_bias: tl.tensor,
+    shares: tl.int64,
+    COUNT: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # One program adds up some columns of one half of `sums [2, shares, COUNT]`.
+    half, block = tl.program_id(0) % 2, tl.program_id(0) // 2
+    columns = block * COLUMNS + tl.arange(0, COLUMNS)
+    parts = tl.zeros((LINES, COLUMNS), tl.float32)
+    for first in range(0, shares, LINES):
+        lines = first + tl.arange(0, LINES)[:, None]
+        places = (half * shares + lines).to(tl.int64) * COUNT + columns[None, :]
+        parts += tl.load(sums + places, (lines < shares) & (columns < COUNT)[None, :], other=0.0)
+    total = tl.sum(parts, 0)
+    if d_weight is not None:
+        tl.store(d_weight + columns, total, (columns < COUNT) & (half == 0))
+    if d_bias is not None:
+        tl.store(d_bias + columns, total, (columns < COUNT) & (half == 1))
+
+
 @triton.jit
 def _fold(bits: tl.tensor) -> tl.tensor:
     return bits ^ ((bits >> 15) & 0x1FFFF)
