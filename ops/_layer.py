@@ -20,9 +20,7 @@ from ._core.dropout import Dropout
 from ._core.tensors import note_views
 
 NORMS = Backends("norms")
-# Elements of the projection: up to which a sum of them costs less than the launches that would
-# spare it, and from which a matmul's time repays a dozen small launches
-SMALL_PROJECTION, LARGE_PROJECTION = 2**23, 2**28
+LARGE_PROJECTION = 2**28  # Elements, from which a matmul's time repays a dozen small launches
 
 
 class Weights(NamedTuple):
@@ -174,8 +172,7 @@ class Layer:
             weight, bias = weights.input_norm
             if self.dtype.itemsize == 2 and not (weight is None or bias is None):
                 return self._project_backward_large(grad, d_uvqk, weight, bias)
-        with_ones = weights.uvqk_bias is not None and d_uvqk.numel() > SMALL_PROJECTION
-        if not with_ones:
+        if weights.uvqk_bias is None:
             normed = operand = self.new(dim)
         else:
             # Beside the norm, columns of ones make the matmul for the weight's gradient give the
@@ -188,9 +185,9 @@ class Layer:
         dx = torch.empty_like(x)
         d_norm = self._norms(normed).normalize_backward(dx, normed, grad, x, *weights.input_norm)
         product = torch.mm(operand.t(), d_uvqk)
-        if with_ones:
-            return dx, *d_norm, product[:dim].clone(), product[dim].clone()
-        return dx, *d_norm, product, None if weights.uvqk_bias is None else d_uvqk.sum(0)
+        if weights.uvqk_bias is None:
+            return dx, *d_norm, product, None
+        return dx, *d_norm, product[:dim].clone(), product[dim].clone()
 
     def _project_backward_large(
         self, grad: Tensor, d_uvqk: Tensor, weight: Tensor, bias: Tensor

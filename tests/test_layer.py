@@ -275,14 +275,6 @@ def test_a_large_batch_with_dropout_agrees_across_back_ends(dtype):
     assert_all_match(*results, dtype)
 
 
-@each_backend
-def test_a_middling_projections_gradients_against_the_oracle(kernel, monkeypatch):
-    monkeypatch.setattr("jagged.ops._layer.SMALL_PROJECTION", 0)
-    layer, x = make_layer(), batch([7, 0, 3])
-    with use_kernel(kernel):
-        assert_all_match(step(layer, x), step(layer, x, forward=oracle_of(layer)))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_large_projections_gradients_against_the_oracle(dtype, monkeypatch):
