@@ -198,6 +198,22 @@ def test_a_bad_candidate_spoils_only_its_own_output(path, kind, bad, request):
         assert not out[3].isfinite().any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 256])
+def test_a_bad_candidate_in_the_last_of_many_rows_spoils_no_other(size, paths):
+    """There are more tasks to do again than programs to do them."""
+    paths(large=True)
+    case, lengths = attention_case("many", ("num_targets",), heads=2), [5] * 2000
+    inputs = [x.to(DEVICE) for x in case.inputs(Batch(lengths, (size,), torch.float16))]
+    inputs[4].fill_(2)
+    exact = [x.double() if x.is_floating_point() else x for x in inputs]
+    expected = case.call(*exact, kernel=Kernel.PYTORCH)
+    inputs[2][-1] = float("nan")
+    out = case.call(*inputs, kernel=Kernel.TRITON)
+    assert_matches(out[:-1], expected[:-1], torch.float16)
+    assert out[-1].isnan().all()
+
+
 @pytest.mark.parametrize("kernel", [Kernel.TRITON, Kernel.PYTORCH])
 def test_tiles_between_a_masks_runs_are_skipped_and_none_is_lost(kernel):
     """Early keys are seen by the context, by their neighbours and by the end of the row."""

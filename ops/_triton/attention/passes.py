@@ -28,6 +28,7 @@ from .planned import planned_kernel
 from .settings import (
     HopperSettings,
     configure,
+    fits_hopper,
     general_settings,
     holds_by_tma,
     hopper_settings,
@@ -88,11 +89,9 @@ class _Problem:
         self.launch: Callable[..., object] = Launcher.launch
 
     def suits_hopper(self, backward: bool, *others: Tensor) -> bool:
-        config = self.config
-        widest = 128 if backward or config.WIDE_QK != config.WIDE_V else 256
-        if not (config.FAST and config.ASM) or config.BIASED or not 64 <= self.width <= widest:
+        if not (fits_hopper(self.config, backward) and self.weighing.alpha > 0):
             return False
-        return self.weighing.alpha > 0 and suits_tma(self.q, self.k, self.v, *others)
+        return suits_tma(self.q, self.k, self.v, *others)
 
     def choose(self, run: Callable[[bool, bool], None], backward: bool, *others: Tensor) -> None:
         """Call `run(share, on_hopper)`: whether short rows share tiles, and who takes the rest."""

@@ -59,6 +59,14 @@ def _configure(
     )
 
 
+def fits_hopper(config: Config, backward: bool) -> bool:
+    """Whether Hopper's kernel takes such heads."""
+    if config.BIASED:
+        return False
+    widest = 128 if backward or config.WIDE_QK != config.WIDE_V else 256
+    return config.FAST and config.ASM and 64 <= max(config.WIDE_QK, config.WIDE_V) <= widest
+
+
 def holds_by_tma(config: Config) -> bool:
     """Whether the tiles outside the loop move by TMA too.
 
@@ -99,6 +107,8 @@ def general_settings(
     shared = tuned and config.BIASED and (tma or task != "dkv")
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
     tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align)
+    # What Hopper's forward spoils is done again by a few programs, which must take all the tasks.
+    stands_by = task == "out" and tma and fits_hopper(config, False)
     constants = tiled(
         config,
         tiles,
@@ -107,7 +117,7 @@ def general_settings(
         TMA=tma,
         HELD_TMA=tma and holds_by_tma(config),
         GROUP=group,
-        STRIDING=not config.BIASED and width <= (128 if half else 64),
+        STRIDING=stands_by or (not config.BIASED and width <= (128 if half else 64)),
         HOPPER=hopper,
         BY_WARP=rounded and shared and config.ASM and tiles.queries == 16 * tiles.warps,
     )
