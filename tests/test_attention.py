@@ -109,9 +109,12 @@ def test_time_buckets_are_exact_at_their_edges(kernel, dtype, start):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("now", "sign"), [(0, 1), (1_700_000_001, 1), (2**62 + 1, -1)])
+@pytest.mark.parametrize(
+    ("now", "sign"), [(0, 1), (1_700_000_001, 1), (2**31 - 35, -1), (2**62 + 1, -1)]
+)
 def test_time_buckets_are_exact_in_tiles_that_straddle_an_edge(now, sign, dtype):
-    edges = (torch.tensor([[17.0], [30], [55]], dtype=torch.float64) * 0.301).exp().ceil().long()
+    firsts = torch.tensor([[17], [30], [55], [71], [72]], dtype=torch.float64)  # 2**31 lies in 71.
+    edges = (firsts * 0.301).exp().ceil().long()
     items = torch.arange(70)
     made = (now + items).expand(len(edges), -1)
     asked = now + sign * edges + items

@@ -22,6 +22,7 @@ CASES = {
     "ranks": (("num_targets",), dict(max_attn_len=20, contextual_len=3)),
     "spans": (("spans",), {}),
     "cached": (("query_offsets", "num_targets"), {}),
+    "bias": (BIAS, {}),
     "softmax": ((), dict(softmax=True, causal=True)),
     "softmax window": (("num_targets",), dict(softmax=True, causal=True, max_attn_len=150)),
     "softmax across": (("query_offsets",), dict(softmax=True, causal=False)),
@@ -67,15 +68,16 @@ def test_a_nan_never_leaves_its_row_in_a_shared_tile(name, paths):
 
 
 @pytest.mark.parametrize("size", [64, 128] if DEVICE == "cuda" else [4])
-def test_corrupt_offsets_stay_in_bounds_in_shared_tiles(size, paths, monkeypatch):
+@pytest.mark.parametrize("name", ["ranks", "bias"])
+def test_corrupt_offsets_stay_in_bounds_on_any_path(name, size, paths, monkeypatch, deterministic):
     paths(crowded=True, large=True)
-    case = case_named("ranks")
+    case = case_named(name)
     good = case.inputs(Batch([3, 70, 0, 6], (size,), torch.float16))
     expected = run(case, Kernel.TRITON, leaves(good))
     with monkeypatch.context() as patch:
         patch.setattr("jagged.ops._core.checks.checks_contents", lambda *_: False)
         for offsets in ([0, 10**9, -5, 70, 2], [-(2**62), 79, 0, 79, 2**62]):
-            run(case, Kernel.TRITON, leaves([*good[:3], torch.tensor(offsets), good[4]]))
+            run(case, Kernel.TRITON, leaves([*good[:3], torch.tensor(offsets), *good[4:]]))
     for after, before in zip(run(case, Kernel.TRITON, leaves(good)), expected, strict=True):
         assert torch.equal(after, before)
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .._cached_attention import CachedSpec
 from .._core.tensors import contiguous
+from .attention.buckets import edges
 from .attention.cached import Logits, Times, cached_kernel, merge_kernel
 from .attention.cached_plan import Pages, Pieces
 from .attention.operands import Operand, Rows, for_kernel
 from .attention.settings import configure
-from .attention.times import edges
 from .launch import alignment, is_hopper, processors
 from .tiles import unit_step
 

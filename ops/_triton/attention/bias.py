@@ -18,18 +18,10 @@ from ..._core.sizes import larger
 from ..._core.tensors import contiguous
 from ..launch import Constants, Launcher, cdiv
 from ..tiles import LANE_COLUMNS, OWN_LINES, load_directly
+from .buckets import LEVELS_SIZE, fill_levels, share_levels
 from .operands import Rows
 from .tasks import Task, tile_at
-from .times import (
-    LEVELS_SIZE,
-    Clock,
-    add_time_bias,
-    fill_levels,
-    fill_times,
-    load_times,
-    share_levels,
-    time_span,
-)
+from .times import Clock, add_time_bias, fill_times, load_times, time_span
 
 TILE = tl.constexpr(64)  # No side of a biased tile is longer.
 _MARGIN = tl.constexpr(2 * TILE.value)

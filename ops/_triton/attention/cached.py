@@ -12,9 +12,9 @@ import triton.language as tl
 
 from ..launch import Launcher, aligned
 from ..rows import row_bounds
+from .buckets import bucket_of
 from .cached_plan import Pages, Pieces, cached_bounds, find_piece
 from .operands import Operand, Rows
-from .times import bucket_of
 from .weights import LOWEST, guarded_dot, silu, softmax_step
 
 

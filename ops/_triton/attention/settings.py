@@ -103,10 +103,11 @@ def general_settings(
 ) -> GeneralSettings:
     """`rounded` says that the terms of the time table's gradient may be rounded to 16 bits."""
     tuned, width = half and hopper, max(config.WIDE_QK, config.WIDE_V)
-    # Narrow heads share a program, and with it the work on the bias. dkv's registers need TMA.
-    shared = tuned and config.BIASED and (tma or task != "dkv")
+    # Narrow heads share a program, and with it the work on the bias. That takes all of dkv's
+    # registers, so it needs TMA, and only four heads repay it.
+    shared = tuned and config.BIASED and (task != "dkv" or (tma and width <= 32))
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
-    tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align)
+    tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align, tma)
     # What Hopper's forward spoils is done again by a few programs, which must take all the tasks.
     stands_by = task == "out" and tma and fits_hopper(config, False)
     constants = tiled(

@@ -73,7 +73,7 @@ def backward_at_once(config: Config, windowed: bool) -> bool:
 
 
 def general_tiles(
-    task: str, width: int, half: bool, hopper: bool, biased: bool, align: int
+    task: str, width: int, half: bool, hopper: bool, biased: bool, align: int, tma: bool
 ) -> Tiles:
     if not half:
         # Sides stay below 64. From there Hopper's products take the split operands from registers
@@ -86,6 +86,8 @@ def general_tiles(
     if not hopper:
         return Tiles(64, 64, 4, 2) if width <= 64 else Tiles(32, 32, 4, 2 if width <= 128 else 1)
     if width <= 128:
+        if (task, biased, tma) == ("dkv", True, True) and width <= 64:
+            return Tiles(32, 64, 4, 2, _FOUR_PROGRAMS)  # TMA spares it the addresses.
         tiles = _ON_HOPPER[task, max(width, 64), biased]
         # Loads of under 16 bytes need many addresses, and each stage keeps its own.
         return tiles._replace(stages=2) if task == "out" and align < 8 else tiles

@@ -1,40 +1,17 @@
-"""Attention's time bias: from two int64 times to their gap's bucket, exactly, with no logarithm.
-
-The bits of a gap's float32 are nearly its logarithm, so they give its bucket or the one before. A
-comparison with the bucket's edge settles which.
+"""Attention's time bias for a tile.
 
 Away from the diagonal, bounds on a tile's times spare most of the lookups: either the tile lies in
 one bucket, or each of its lines meets two at most.
 """
 
-import bisect
-import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..._attention import BUCKET_WIDTH, TIME_BUCKETS
-from ..launch import Launcher
 from ..tiles import LANE_COLUMNS, load_directly
+from .buckets import level_of, look_up, look_up_pairs, sole_bucket
 
-
-def _edge(bucket: int) -> int:
-    """The least gap beyond `bucket`."""
-    return bisect.bisect_left(
-        range(2**62), True, lo=1, key=lambda gap: math.log(gap) / BUCKET_WIDTH >= bucket + 1
-    )
-
-
-_LAST = tl.constexpr(TIME_BUCKETS - 1)
-_EDGES = tl.constexpr(tuple(map(_edge, range(_LAST.value))))
-# A float32's bits rise by 2**23 with each doubling. These turn them into buckets, under one short.
-_PER_BIT = tl.constexpr(int(math.log(2) / BUCKET_WIDTH * 2**9))
-_AT_ONE = tl.constexpr(math.ceil(127 * _PER_BIT.value / 2**9))
-# The levels are int32s: the edges, two each; then the time table; then the edges as float32s.
-_VALUES, _ROUGH_EDGES, LEVELS_SIZE = tl.constexpr(256), tl.constexpr(512), tl.constexpr(1024)
 _ROUNDING = tl.constexpr(2.0**-20)  # More than a few float32 operations lose, as a share
 _RUN = tl.constexpr(32)  # Items whose times share a pair of bounds
 
@@ -45,38 +22,6 @@ class Clock(NamedTuple):
     times: tl.tensor  # The first
     total: tl.tensor  # How far on their runs' bounds lie
     count: tl.tensor
-
-
-@triton.jit
-def _fill_edges(edges: tl.tensor) -> tl.tensor:
-    buckets = tl.arange(0, _LAST)
-    table = tl.zeros([_LAST], tl.int64)
-    for bucket in tl.static_range(_LAST):
-        table = tl.where(buckets == bucket, _EDGES[bucket], table)
-    tl.store(edges + buckets, table)
-    return table
-
-
-@Launcher
-def _edges_kernel(table: tl.tensor, unused: tl.int64) -> None:
-    """The one program writes the buckets' edges."""
-    _fill_edges(table)
-
-
-def edges(device: torch.device) -> Tensor:
-    """The table that `bucket_of` reads."""
-    table = torch.empty(_LAST.value, dtype=torch.int64, device=device)
-    _edges_kernel(1, table, 0)
-    return table
-
-
-@triton.jit
-def fill_levels(levels: tl.tensor, time_bias: tl.tensor) -> None:
-    rough = _fill_edges(levels.to(tl.pointer_type(tl.int64))).to(tl.float32)
-    tl.store(levels + _ROUGH_EDGES + tl.arange(0, _LAST), rough.to(tl.int32, bitcast=True))
-    buckets = tl.arange(0, _ROUGH_EDGES - _VALUES)
-    level = 0.5 * tl.load(time_bias + tl.minimum(buckets, _LAST)).to(tl.float32)
-    tl.store(levels + _VALUES + buckets, level.to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -159,82 +104,6 @@ def time_span(clock: Clock, first: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.te
 
 
 @triton.jit
-def share_levels(levels: tl.tensor) -> tl.tensor:
-    """Put the levels in shared memory, and return their address there."""
-    # Whole kilobytes keep Triton's own shared memory, which follows, aligned for TMA.
-    text: tl.constexpr = "{.shared .align 1024 .b32 levels[1024]; mov.u32 $0, levels;}"
-    address = tl.inline_asm_elementwise(text, "=r", [], tl.int32, False, 1)
-    cells = tl.arange(0, LEVELS_SIZE)
-    entries = [address + 4 * cells, tl.load(levels + cells)]
-    tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", entries, tl.int32, False, 1)
-    text_after: tl.constexpr = "bar.sync 0; mov.u32 $0, $1;"
-    return tl.inline_asm_elementwise(text_after, "=r,r", [address], tl.int32, False, 1)
-
-
-@triton.jit
-def _edge_of(levels: tl.tensor, bucket: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The least gap beyond a bucket before the last. `levels` is a pointer or a `share_levels`."""
-    if levels.dtype.is_ptr():
-        return tl.load(levels.to(tl.pointer_type(tl.int64)) + bucket).to(DTYPE)
-    elif DTYPE == tl.uint32:
-        low: tl.constexpr = "{.reg .b32 a; mad.lo.s32 a, $2, 8, $1; ld.shared.b32 $0, [a];}"
-        return tl.inline_asm_elementwise(low, "=r,r,r", [levels, bucket], tl.uint32, True, 1)
-    else:
-        text: tl.constexpr = "{.reg .b32 a; mad.lo.s32 a, $2, 8, $1; ld.shared.b64 $0, [a];}"
-        return tl.inline_asm_elementwise(text, "=l,r,r", [levels, bucket], tl.int64, True, 1).to(
-            DTYPE
-        )
-
-
-@triton.jit
-def _float_at(levels: tl.tensor, FIRST: tl.constexpr, bucket: tl.tensor) -> tl.tensor:
-    if levels.dtype.is_ptr():
-        return tl.load(levels + FIRST + bucket).to(tl.float32, bitcast=True)
-    else:
-        text: tl.constexpr = "{.reg .b32 a; mad.lo.s32 a, $2, 4, $1; ld.shared.f32 $0, [a];}"
-        operands = [levels + 4 * FIRST, bucket]
-        return tl.inline_asm_elementwise(text, "=f,r,r", operands, tl.float32, True, 1)
-
-
-@triton.jit
-def _guess(gap: tl.tensor) -> tl.tensor:
-    """The bucket of a float32 gap, or the one before."""
-    scaled = (gap.to(tl.int32, bitcast=True) >> 16) * _PER_BIT - (_AT_ONE << 16)
-    return tl.maximum(scaled, 0) >> 16
-
-
-@triton.jit
-def _bucket(levels: tl.tensor, gap: tl.tensor) -> tl.tensor:
-    """The bucket of an unsigned gap: of 64 bits, or of up to 2**31."""
-    guess = _guess(gap.to(tl.float32))
-    if gap.dtype == tl.uint64:
-        guess = tl.minimum(guess, _LAST - 1)
-    return tl.where(gap >= _edge_of(levels, guess, gap.dtype), guess + 1, guess)
-
-
-@triton.jit
-def bucket_of(edges: tl.tensor, asked: tl.tensor, made: tl.tensor) -> tl.tensor:
-    """The bucket of the gap between two int64 times, which broadcast."""
-    if edges.dtype.is_ptr():
-        gap = tl.maximum(asked, made) - tl.minimum(asked, made)
-    else:  # With more operations on whole tiles, Triton 3.6 gives the bias a layout of its own.
-        text: tl.constexpr = (
-            "{.reg .s64 a, b; max.s64 a, $1, $2; min.s64 b, $1, $2; sub.s64 $0, a, b;}"
-        )
-        gap = tl.inline_asm_elementwise(text, "=l,l,l", [asked, made], tl.int64, True, 1)
-    return _bucket(edges, gap.to(tl.uint64, bitcast=True))  # An int64 may not hold it.
-
-
-@triton.jit
-def _sole_bucket(levels: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """The one bucket of all gaps between these rough bounds, or -1."""
-    guess = tl.minimum(_guess(most), _LAST - 1)
-    bucket = tl.where(most >= _float_at(levels, _ROUGH_EDGES, guess), guess + 1, guess)
-    start = _float_at(levels, _ROUGH_EDGES, tl.maximum(bucket - 1, 0))
-    return tl.where(least >= start, bucket, -1)
-
-
-@triton.jit
 def add_time_bias(
     half: tl.tensor,
     levels: tl.tensor,
@@ -253,29 +122,25 @@ def add_time_bias(
     before, after = line_span[0] - latest, earliest - line_span[1]
     least = tl.maximum(before, after) * (1 - _ROUNDING)
     most = tl.maximum(line_span[1] - earliest, latest - line_span[0]) * (1 + _ROUNDING)
-    sole = _sole_bucket(levels, least, most)
+    sole = sole_bucket(levels, least, most)
     # A bucket's end is over 4 / 3 of its start. The second test keeps sums below from wrapping.
     paired = (3 * (latest - earliest) < least) & (tl.abs(latest) + most < 2.0**62)
+    nearest, past = tl.where(before > 0, latest, earliest).to(tl.int64), before > 0
     lines, columns = lines[:, None], columns[None, :]
     lower, buckets = tl.zeros(lines.shape, tl.int32), tl.zeros(half.shape, tl.int32)
+    low_halves, narrow = (lines.to(tl.int32), columns.to(tl.int32)), most < 2.0**31
     if sole >= 0:
-        half += _float_at(levels, _VALUES, sole)
+        half += level_of(levels, sole)
+    elif paired & narrow:
+        level, buckets, lower = look_up_pairs(levels, *low_halves, nearest.to(tl.int32), past)
+        half += level
     elif paired:
-        past = before > 0
-        nearest = tl.abs(lines - tl.where(past, latest, earliest).to(tl.int64))
-        lower = tl.minimum(_bucket(levels, nearest.to(tl.uint64)), _LAST - 1)
-        edge = _edge_of(levels, lower, tl.int64)
-        early = columns < lines + tl.where(past, 1 - edge, edge)
-        if_early, if_late = lower + past.to(tl.int32), lower + 1 - past.to(tl.int32)
-        buckets = tl.where(early, if_early, if_late)
-        half += tl.where(
-            early, _float_at(levels, _VALUES, if_early), _float_at(levels, _VALUES, if_late)
-        )
-    elif most < 2.0**31:
-        gaps = tl.abs(lines.to(tl.int32) - columns.to(tl.int32))
-        buckets = _bucket(levels, gaps.to(tl.uint32, bitcast=True))
-        half += _float_at(levels, _VALUES, buckets)
+        level, buckets, lower = look_up_pairs(levels, lines, columns, nearest, past)
+        half += level
+    elif narrow:
+        level, buckets = look_up(levels, *low_halves)
+        half += level
     else:
-        buckets = bucket_of(levels, lines, columns)
-        half += _float_at(levels, _VALUES, buckets)
+        level, buckets = look_up(levels, lines, columns)
+        half += level
     return half, (sole, paired, lower, buckets)
