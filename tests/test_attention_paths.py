@@ -69,7 +69,9 @@ def test_a_nan_never_leaves_its_row_in_a_shared_tile(name, paths):
 
 @pytest.mark.parametrize("size", [64, 128] if DEVICE == "cuda" else [4])
 @pytest.mark.parametrize("name", ["ranks", "bias"])
-def test_corrupt_offsets_stay_in_bounds_on_any_path(name, size, paths, monkeypatch, deterministic):
+def test_corrupt_offsets_stay_in_bounds_on_any_path(name, size, paths, monkeypatch, request):
+    if name == "bias":  # Only in this mode do the tables' gradients repeat to the bit.
+        request.getfixturevalue("deterministic")
     paths(crowded=True, large=True)
     case = case_named(name)
     good = case.inputs(Batch([3, 70, 0, 6], (size,), torch.float16))
