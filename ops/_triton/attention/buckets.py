@@ -34,7 +34,10 @@ _VALUES, _ROUGH_EDGES, _LOW_EDGES, LEVELS_SIZE = map(tl.constexpr, (256, 512, 76
 
 
 def _look_up_text(bits: int) -> str:
-    """`look_up` in shared memory. The compiler's own takes more instructions and registers."""
+    """`look_up` in shared memory. The compiler's own takes more instructions and registers.
+
+    With so many operations on whole tiles, Triton 3.6 would also give the bias a layout of its own.
+    """
     skipped, size = _AT_ONE.value, bits // 8
     edges = (0 if bits == 64 else 4 * _LOW_EDGES.value) - size * skipped
     wide = "setp.lt.s64 p, $3, $4; @p sub.s64 gap, $4, $3;"  # An int64 may not hold the gap.

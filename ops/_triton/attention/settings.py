@@ -104,7 +104,7 @@ def general_settings(
     """`rounded` says that the terms of the time table's gradient may be rounded to 16 bits."""
     tuned, width = half and hopper, max(config.WIDE_QK, config.WIDE_V)
     # Narrow heads share a program, and with it the work on the bias. That takes all of dkv's
-    # registers, so it needs TMA, and only four heads repay it.
+    # registers, so it needs TMA, and heads of 64 are faster apart.
     shared = tuned and config.BIASED and (task != "dkv" or (tma and width <= 32))
     group = math.gcd(config.HEADS, max(128 // max(width, 32), 1)) if shared else 1
     tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align, tma)
