@@ -183,12 +183,12 @@ def _table_grads(spec: Spec, like: Tensor) -> tuple[Tensor, Tensor]:
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, spec: Spec) -> None:
     checks.check_floating("q", q)
-    checks.check_shape("q", q, "total", "H", "Dqk")
-    checks.check_shape("k", k, "total", *q.shape[1:])
-    checks.check_shape("v", v, *k.shape[:2], "Dv")
+    queries, heads, width = checks.check_shape("q", q, "total", "H", "Dqk")
+    keys, _, _ = checks.check_shape("k", k, "total", heads, width)
+    checks.check_shape("v", v, keys, heads, "Dv")
     checks.check_dtype("k", k, q)
     checks.check_dtype("v", v, q)
-    check_spec(spec, q, q.shape[0], k.shape[0])
+    check_spec(spec, q, queries, keys)
 
 
 class HSTUAttention(NamedTuple):

@@ -23,7 +23,7 @@ import cases
 from cases.attention import BIAS, attention_case
 from harness import Batch, leaves, run
 from jagged import Kernel, ops
-from jagged.ops._core import backend, checks
+from jagged.ops._core import ahead, backend, checks
 from jagged.ops._triton import launch
 from jagged.ops._triton.attention import passes
 
@@ -42,7 +42,7 @@ def cached_with_bias(q, k, v, offsets, *cache, kernel):
 
 
 def as_in_a_package(*tensors, kernel):
-    with mock.patch.object(passes._Problem, "suits_plan", lambda self: passes.is_hopper(self.q)):
+    with mock.patch.object(passes._Problem, "suits_plan", lambda self: self.hopper):
         return RULES["softmax"].call(*tensors, kernel=kernel)
 
 
@@ -79,7 +79,11 @@ def compile_instead_of_launching(capability):
         )
         compiled[kernel.hash] = kernel
 
-    launch.Launcher._interpret = compile_only
+    def compile_now(self, args, constants):  # A thread that compiles ahead would drop a failure.
+        compile_only(self, 1, args, constants)
+        return ahead.Job(False, lambda: None)
+
+    launch.Launcher._interpret, launch.Launcher._job = compile_only, compile_now
     launch._properties = lambda device: (capability == 90, 132)
     backend.Backends._refusal = lambda *args: None
     # No kernel runs, so whatever one would have written is not there to check.

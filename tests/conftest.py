@@ -31,7 +31,7 @@ if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     importlib.import_module("quick_interpreter").speed_up()
 elif importlib.util.find_spec("triton"):
     # Compiles are most of the suite's time on a GPU. The tests of this turn it on again.
-    importlib.import_module("jagged.ops._triton.attention.passes").COMPILE_AHEAD = False
+    importlib.import_module("jagged.ops._core.ahead").ENABLED = False
 
 
 def pytest_terminal_summary(terminalreporter):

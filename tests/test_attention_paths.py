@@ -23,6 +23,7 @@ CASES = {
     "spans": (("spans",), {}),
     "cached": (("query_offsets", "num_targets"), {}),
     "bias": (BIAS, {}),
+    "all": (("num_targets", *BIAS), dict(causal=False, max_attn_len=20)),
     "softmax": ((), dict(softmax=True, causal=True)),
     "softmax window": (("num_targets",), dict(softmax=True, causal=True, max_attn_len=150)),
     "softmax across": (("query_offsets",), dict(softmax=True, causal=False)),
@@ -47,21 +48,21 @@ def paths(monkeypatch):
     return force
 
 
-@pytest.mark.parametrize("name", ["causal", "full", "ranks", "spans", "softmax"])
+@pytest.mark.parametrize("name", ["causal", "full", "ranks", "spans", "softmax", "bias", "all"])
 def test_short_rows_share_tiles_beside_long_ones(name, paths):
     paths(crowded=True)
     lengths = [3, 0, 1, 9, 66, 2, 17] + [64, 65, 5, 0, 200, 1] * (DEVICE == "cuda")
     check(case_named(name), Kernel.TRITON, Batch(lengths, (8,), torch.float16, torch.int32))
 
 
-@pytest.mark.parametrize("name", ["ranks", "softmax"])
+@pytest.mark.parametrize("name", ["ranks", "softmax", "bias"])
 def test_wide_heads_leave_a_last_short_row_to_the_shared_tiles(name, paths):
     """Their programs take one task each, so there are some for the slots that no row uses."""
     paths(crowded=True)
     check(case_named(name), Kernel.TRITON, Batch([66, 2, 5], (72,)))
 
 
-@pytest.mark.parametrize("name", ["causal", "softmax"])
+@pytest.mark.parametrize("name", ["causal", "softmax", "bias"])
 def test_a_nan_never_leaves_its_row_in_a_shared_tile(name, paths):
     paths(crowded=True)
     check(case_named(name), Kernel.TRITON, Batch([3, 5, 2, 9], (8,), nan_row=1))
@@ -140,7 +141,7 @@ def test_many_tasks_for_each_program_give_the_same_bits(name, heads, size):
 @pytest.mark.gpu
 def test_no_path_compiles_after_the_first_call(monkeypatch):
     triton = pytest.importorskip("triton")
-    monkeypatch.setattr("jagged.ops._triton.attention.passes.COMPILE_AHEAD", True)
+    monkeypatch.setattr("jagged.ops._core.ahead.ENABLED", True)
     case, compiled = case_named("causal", 2), []
     for lengths in ([5, 9], [3] * 1000 + [100], [4000] * 10):
         run(case, Kernel.TRITON, leaves(case.inputs(Batch(lengths, (64,), torch.float16))))
@@ -157,7 +158,7 @@ def test_an_unknown_triton_takes_the_plain_path(extras, paths, monkeypatch):
         monkeypatch.setattr(f"jagged.ops._triton.{name}", False)
     settings = pytest.importorskip("jagged.ops._triton.attention.settings")
     monkeypatch.setattr(settings, "_configure", settings._configure.__wrapped__)  # Uncached
-    monkeypatch.setattr("jagged.ops._triton.attention.passes._gluon_modules", None)
+    monkeypatch.setattr("jagged.ops._triton.attention.passes._gluon_parts", None)
     check(attention_case("plain", extras), Kernel.TRITON, Batch([150, 3], (64,), torch.float16))
 
 
@@ -183,7 +184,7 @@ def test_a_new_threads_first_call():
 @pytest.mark.parametrize("path", ["pytorch", "aten", "triton", "crowded", "large"])
 def test_a_bad_candidate_spoils_only_its_own_output(path, kind, bad, request):
     if path in ("crowded", "large"):
-        if kind == "bias" or (path == "large" and DEVICE != "cuda"):
+        if path == "large" and (kind == "bias" or DEVICE != "cuda"):
             pytest.skip("that is the plain Triton path")
         request.getfixturevalue("paths")(**{path: True})
     options = dict(softmax=True, causal=True) if kind == "softmax" else {}
@@ -277,8 +278,8 @@ def test_a_plan_gives_each_part_the_tiles_that_it_sees_and_no_more(mask):
         records = plan.records[passes.HEADER.value :].view(plan.count, -1).tolist()
         covered = torch.zeros_like(pairs)
         for record in records[: -(-length // held)]:
-            first, _, origin, turn, jump, last_turn, last_jump = record[5:12]
-            for part in range(min(held, length - first + 63) // 64):
+            asked, _, first, _, origin, turn, jump, last_turn, last_jump = record[3:12]
+            for part in range(min(held, asked - first + 63) // 64):
                 *_, whole_start, whole_end, begin, end = record[12 + 8 * part : 20 + 8 * part]
                 lines, idle = slice(first + 64 * part, first + 64 * part + 64), 0
                 for step in range(begin, end):

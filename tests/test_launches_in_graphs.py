@@ -120,7 +120,7 @@ def test_a_package_plans_its_attention(launches_recorded, tmp_path):
             route = torch._inductor.aoti_load_package(path)
         else:
             route = flat_program(attends, request([3, 1])).module()
-    assert planned.called == passes.is_hopper(torch.empty(0, device=DEVICE))
+    assert planned.called == passes.chip_of(torch.empty(0, device=DEVICE))[0]
     for lengths in ([], [0, 0], [1], [70, 0, 5]):
         x, targets = request(lengths)
         x.values[68:69] = float("nan")

@@ -193,6 +193,10 @@ class Backends:
             module = self._chosen[key] = importlib.import_module(name)
         return module
 
+    def compiles(self, kernel: str, like: Tensor) -> bool:
+        """Whether `choose` gives Triton."""
+        return self.choose(kernel, like).__package__ == "jagged.ops._triton"
+
     def _resolve(self, request: str, device: torch.device, dtype: torch.dtype) -> str:
         if request in self._dtypes:
             reason = self._refusal(request, device, dtype) or obstacle(request, device)

@@ -21,8 +21,8 @@ def is_group(kind: Any) -> bool:
 
 def flat_entry(
     function: Callable[..., None], jit: Callable[..., Any]
-) -> tuple[Callable[..., None], Callable[[tuple[Any, ...]], tuple[Any, ...]]]:
-    """The entry of a kernel, and what turns that kernel's arguments into the entry's."""
+) -> tuple[Callable[..., None], str]:
+    """The entry of a kernel, and the pattern that unpacks its arguments into the entry's."""
     scope = {"__name__": function.__module__, "tl": tl, "body": jit(function)}
     fields: list[tuple[str, Any]] = []  # Names and annotations
     given, constants, arguments = [], [], []
@@ -45,7 +45,11 @@ def flat_entry(
     path = f"<entry of {function.__module__}.{function.__name__}>"
     linecache.cache[path] = (len(source), None, source.splitlines(True), path)  # Triton reads it.
     exec(compile(source, path, "exec"), scope)
-    # Unpacking a group costs the host less than indexing it for each field.
-    flat: dict[str, Any] = {}
-    exec(f"def flatten(args):\n {', '.join(given)}, = args\n return {', '.join(ordered)},", flat)
-    return scope[function.__name__], flat["flatten"]
+    return scope[function.__name__], ", ".join(given)
+
+
+def flattener(unpacking: str, names: list[str]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function that unpacks a kernel's arguments by this pattern, and gives those `names`."""
+    scope: dict[str, Any] = {}
+    exec(f"def flatten(given):\n {unpacking}, = given\n return {', '.join(names)},", scope)
+    return scope["flatten"]

@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,25 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._core import ahead
 from .._core.checks import is_traced
 from .._core.sizes import certain
 from .._core.versions import bare_launcher, known_triton
-from .groups import flat_entry, is_group
+from .direct import entry_point, leave_room, reader
+from .groups import flat_entry, flattener, is_group
 from .hashes import steady_hash
 
 # Most of Triton's launch is choosing a compiled kernel. On these versions, the choice is kept here.
 KNOWN_TRITON = known_triton(triton.__version__)
 _OPTIONS = {"enable_fp_fusion": True}  # Triton means to turn its default off.
 _MOST_VARIANTS = 1024
-_PLAIN_SHARED = 48 * 1024  # A kernel must ask for more shared memory than this.
-_OWN_SHARED = 4 * 1024  # The most that a kernel here declares for itself, unseen by Triton
-
-
-class _Thread(threading.local):
-    has_context = False  # A descriptor needs CUDA's context, which a new thread lacks.
-
-
-_thread = _Thread()
 
 
 class Constants(dict[str, Any]):
@@ -62,32 +54,48 @@ class Launcher:
     """
 
     def __init__(self, function: Callable[..., None], jit: Any = triton.jit) -> None:
-        self._flatten = None
-        if any(map(is_group, _annotations(function).values())):
-            function, self._flatten = flat_entry(function, jit)
+        grouped = any(map(is_group, _annotations(function).values()))
+        self._starts_with_group = is_group(next(iter(_annotations(function).values())))
+        if grouped:
+            function, unpacking = flat_entry(function, jit)
         kinds = _annotations(function)
         scalar = [kind is tl.int64 or kind is tl.float32 for kind in kinds.values()]
-        self._pointers = scalar.index(True)
-        self._strides = self._pointers + sum(scalar)
-        assert all(scalar[self._pointers : self._strides]), "scalars must stand together"
+        pointers = scalar.index(True)
+        strides = pointers + sum(scalar)
+        assert all(scalar[pointers:strides]), "scalars must stand together"
         self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
-        self._readers: dict[tuple[type, ...], Callable[..., Any]] = {}
+        names = [name for name in kinds if name not in self._constants]
+        self._reading = (unpacking if grouped else ", ".join(names), names, pointers, strides)
         self._variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-        scalars = list(kinds)[self._pointers : self._strides]
-        self.jit = jit(function, do_not_specialize=scalars)
+        self._slow = jit is not triton.jit  # Gluon's kernels take the longest to compile.
+        self.jit = jit(function, do_not_specialize=names[pointers:strides])
+
+    @functools.cached_property
+    def _read(self) -> Callable[..., Any]:
+        return reader(*self._reading)
+
+    @functools.cached_property
+    def _flatten(self) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        unpacking, names, *_ = self._reading
+        return flattener(unpacking, names)
 
     def __call__(self, programs: int, /, *given: Any, **constants: Any) -> None:
         self.launch(programs, given, constants)
 
     def launch(self, programs: int, given: tuple[Any, ...], constants: dict[str, Any]) -> None:
         """The same call, at less cost to the host if `constants` are cached `Constants`."""
-        args = given if self._flatten is None else self._flatten(given)
-        if type(args[0]) is not Tensor and is_traced(args[0]):
-            importlib.import_module(f"{__package__}.traced").launch(self, programs, args, constants)
+        first = given[0][0] if self._starts_with_group else given[0]
+        if type(first) is not Tensor and is_traced(first):
+            traced = importlib.import_module(f"{__package__}.traced")
+            traced.launch(self, programs, self._flatten(given), constants)
             return
-        device = args[0].get_device()
+        if (jobs := ahead.thread.jobs) is not None:
+            args = self._flatten(given)
+            jobs[self, *constants.items(), *map(type, args)] = self._job(args, constants)
+            return
+        device = first.get_device()
         if device < 0:
-            self._interpret(programs, args, constants)
+            self._interpret(programs, self._flatten(given), constants)
             return
         if not programs:
             return
@@ -95,30 +103,32 @@ class Launcher:
             with torch.cuda.device(device):
                 self.launch(programs, given, constants)
             return
-        types = tuple(map(type, args[: self._pointers]))
-        read = self._readers.get(types)
-        if read is None:
-            read = self._readers[types] = _reader(types, self._strides, len(args))
-        traits, values = read(*args)
+        traits, values = self._read(given)
         fixed = constants if type(constants) is Constants else (*constants, *constants.values())
-        key = (device, read, traits, fixed)
+        key = (device, traits, fixed)
         if (variant := self._variants.get(key)) is not None:
             run, setup, tail = variant
             run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *setup, *values, *tail)
             return
+        args = self._flatten(given)
         if KNOWN_TRITON:
-            _leave_room(self.compile(given, constants))
+            leave_room(self._compile(args, constants))
         compiled = self.jit[(programs,)](*args, **constants, **_OPTIONS)
         if KNOWN_TRITON and compiled is not None:
             if len(self._variants) >= _MOST_VARIANTS:
                 self._variants.clear()
             tail = [constants.get(name) for name in self._constants]
-            self._variants[key] = (*_entry_point(compiled), tail)
+            self._variants[key] = (*entry_point(compiled), tail)
 
-    def compile(self, given: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    def _job(self, args: tuple[Any, ...], constants: dict[str, Any]) -> ahead.Job:
+        if KNOWN_TRITON:  # Two threads would each start the kernel's cache, and one would be lost.
+            with torch.cuda.device(args[0].get_device()):
+                _ = self.jit.device_caches[triton.runtime.driver.active.get_current_device()]
+        return ahead.Job(self._slow, functools.partial(self._compile, args, constants))
+
+    def _compile(self, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
         """Compile what a launch with these would run."""
         steady_hash(self.jit)
-        args = given if self._flatten is None else self._flatten(given)
         with torch.cuda.device(args[0].get_device()):
             compiled = self.jit.warmup(*args, grid=(1,), **constants, **_OPTIONS)
         if compiled is not None and bare_launcher(triton.__version__):
@@ -129,49 +139,6 @@ class Launcher:
     def _interpret(self, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         if programs:
             self.jit[(programs,)](*args, **constants)
-
-
-def _reader(types: tuple[type, ...], strides: int, count: int) -> Callable[..., Any]:
-    """A function of `count` arguments, which start with pointers of these types.
-
-    It gives the traits that Triton compiles for, and the arguments with tensors as addresses. It is
-    written out because a loop over them would double the cost of a launch.
-    """
-    names = [f"x{place}" for place in range(count)]
-    context, traits, values = [], names[strides:], names.copy()
-    for place, (name, kind) in enumerate(zip(names, types, strict=False)):
-        if issubclass(kind, Tensor):
-            traits += [f"{name}.dtype", f"(at_{name} := {name}.data_ptr()) & 15 == 0"]
-            values[place] = f"at_{name}"
-        elif kind is not type(None):
-            context = [f"thread.has_context or enter({name})"]
-            traits += [f"{name}.base.dtype", f"*{name}.block_shape"]
-    source = f"lambda {', '.join(names)}: (({', '.join(context + traits)}), ({', '.join(values)}))"
-    return eval(source, {"thread": _thread, "enter": _enter_context})
-
-
-def _enter_context(descriptor: Any) -> bool:
-    torch.cuda.set_device(descriptor.base.get_device())
-    _thread.has_context = True
-    return True
-
-
-def _entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """What launches a compiled kernel, and its arguments between the stream and the kernel's."""
-    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
-    if bare_launcher(triton.__version__) and not (
-        run.global_scratch_size or run.profile_scratch_size
-    ):
-        options = (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        return run.launch, (compiled.function, *options, *metadata)
-    return run, (compiled.function, *metadata)
-
-
-def _leave_room(compiled: Any) -> None:
-    """Make Triton ask for more shared memory where only a kernel's own would pass the limit."""
-    if compiled is not None and 0 <= _PLAIN_SHARED - compiled.metadata.shared < _OWN_SHARED:
-        # Loading reads this field. The size at a launch was packed when it compiled.
-        compiled.metadata = compiled.metadata._replace(shared=_PLAIN_SHARED + 1)
 
 
 def alignment(*strides: int) -> int:
@@ -210,6 +177,11 @@ def _properties(device: int) -> tuple[bool, int]:
         return True, 2
     properties = torch.cuda.get_device_properties(device)
     return properties.major == 9, properties.multi_processor_count
+
+
+def chip_of(tensor: Tensor) -> tuple[bool, int]:
+    """Both `is_hopper` and `processors`."""
+    return _properties(tensor.get_device())
 
 
 def is_hopper(tensor: Tensor) -> bool:

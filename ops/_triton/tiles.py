@@ -4,6 +4,7 @@ Either way, what lies outside the row reads as zero and is never written, so tha
 row cannot reach another. In a kernel, an operand is `(tensor, item stride, head stride)`.
 """
 
+import functools
 from typing import Any
 
 import triton
@@ -14,7 +15,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .._core.checks import is_traced
 from .launch import aligned, is_hopper
 
-SPAN = tl.constexpr(2**30)
+_SPAN = 2**30
+SPAN = tl.constexpr(_SPAN)
 # In a product's result, a thread's columns agree in these bits, and its lines in all but the next.
 # Adding the two parts of an index apart leaves a thread one address, and constant offsets from it.
 LANE_COLUMNS, OWN_LINES = tl.constexpr(6), tl.constexpr(8)
@@ -25,31 +27,28 @@ def unit_step(values: Tensor) -> Tensor:
     return values if values.stride()[-1] == 1 else values.contiguous()
 
 
+@functools.lru_cache(maxsize=1024)
+def _suit_tma(strides: tuple[int, ...], element_size: int) -> bool:
+    *outer, step = strides
+    return step == 1 and all(0 < n < 2**32 and n * element_size % 16 == 0 for n in outer)
+
+
 def suits_tma(*tensors: Tensor) -> bool:
     """Whether Hopper's copy engine can address all these tensors."""
     if is_traced(tensors[0]):
         return False
     for tensor in tensors:
-        (*strides, step), size = tensor.stride(), tensor.element_size()
-        if step != 1 or tensor.data_ptr() % 16 or 0 in (shape := tensor.shape) or shape[0] > 2**30:
+        steps_fit = _suit_tma(tensor.stride(), tensor.element_size())
+        if not steps_fit or tensor.data_ptr() % 16 or not tensor.numel() or tensor.shape[0] > 2**30:
             return False
-        for stride in strides:
-            if not 0 < stride < 2**32 or stride * size % 16:
-                return False
     return is_hopper(tensors[0])
 
 
-def describe(
-    tensor: Tensor,
-    block: list[int],
-    shape: Any = None,
-    strides: Any = None,
-    kind: Any = TensorDescriptor,
-) -> Any:
+def describe(tensor: Tensor, block: list[int], kind: Any = TensorDescriptor) -> Any:
     """A TMA descriptor of a tensor that `suits_tma`, without Triton's slow second check of that."""
     descriptor = kind.__new__(kind)
     descriptor.base, descriptor.block_shape = tensor, block
-    descriptor.shape, descriptor.strides = shape or tensor.shape, strides or tensor.stride()
+    descriptor.shape, descriptor.strides = tensor.shape, tensor.stride()
     return descriptor
 
 
@@ -63,11 +62,12 @@ def row_descriptor(tensor: Tensor, items: int, columns: int, kind: Any = TensorD
     The items must be the block's last axis but one. Otherwise Triton keeps a tile in registers
     across a loop of products, and ptxas 12.8 overwrites those registers.
     """
-    sizes, steps, span = tensor.shape, tensor.stride(), SPAN.value
-    heads = sizes[1] if len(sizes) == 3 else 1  # A matrix has one.
-    shape = [span + 1, span + 1, heads, span, sizes[-1]]
-    strides = [2**34 - steps[0], steps[0], steps[-2], steps[0], 1]
-    return describe(tensor, [1, 1, 1, items, columns], shape, strides, kind)
+    sizes, steps, descriptor = tensor.shape, tensor.stride(), kind.__new__(kind)
+    heads, item = sizes[1] if len(steps) == 3 else 1, steps[0]  # A matrix has one head.
+    descriptor.base, descriptor.block_shape = tensor, [1, 1, 1, items, columns]
+    descriptor.shape = [_SPAN + 1, _SPAN + 1, heads, _SPAN, sizes[-1]]
+    descriptor.strides = [2**34 - item, item, steps[-2], item, 1]
+    return descriptor
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from ..._core.sizes import larger
 from ..._core.tensors import contiguous
 from ..launch import Constants, Launcher, cdiv
 from ..tiles import LANE_COLUMNS, OWN_LINES, load_directly
-from .buckets import LEVELS_SIZE, fill_levels, share_levels
+from .buckets import LEVELS_SIZE, fill_levels, look_up, share_levels
 from .operands import Rows
 from .tasks import Task, tile_at
 from .times import Clock, add_time_bias, fill_times, load_times, time_span
@@ -56,10 +56,13 @@ def _prepare_kernel(
 
 
 @triton.jit
-def near(distance: tl.tensor, reach: tl.tensor) -> tl.tensor:
-    """A tile's `distance` from the diagonal, held where all its pairs are just beyond `reach`."""
+def place_of(distance: tl.tensor, reach: tl.tensor) -> tl.tensor:
+    """`distance + limit`, for a tile's distance from the diagonal held within that limit.
+
+    From the limit on, all of a tile's pairs are beyond `reach`.
+    """
     limit = tl.cast(reach, tl.int32) + TILE
-    return tl.minimum(tl.maximum(distance, -limit), limit)
+    return tl.maximum(tl.minimum(distance + limit, 2 * limit), 0)
 
 
 @triton.jit
@@ -73,7 +76,7 @@ def position_tile(
     ASM: tl.constexpr,
 ) -> tl.tensor:
     """Half the position bias of the pairs whose `j - i` is `distance + SIGN * (column - line)`."""
-    corner = positions + (tl.cast(reach, tl.int32) + _MARGIN + near(distance, reach))
+    corner = positions + (_MARGIN - TILE) + place_of(distance, reach)
     lines, columns = tl.arange(0, LINES)[:, None], tl.arange(0, COLUMNS)[None, :]
     shared = (columns & LANE_COLUMNS) - (lines & (-1 - OWN_LINES))
     own = (columns & (-1 - LANE_COLUMNS)) - (lines & OWN_LINES)
@@ -177,3 +180,21 @@ def add_bias(
         columns = load_times(_clock(tables, rows, task, not HOLDS_KEYS), place, COLUMNS, C.ASM)
         half, found = add_time_bias(half, held[0], held[1], held[2], columns, span)
     return half, found
+
+
+@triton.jit
+def bias_of_pairs(
+    tables: Tables, rows: Rows, first: tl.tensor, queries: tl.tensor, keys: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Half the bias of each pair, and its time bucket, where the queries are the keys' items.
+
+    Both count from the item `first`, broadcast, and lie within two `TILE`s of each other.
+    """
+    half, buckets = -0.0, 0
+    if tables.positions is not None:
+        half = tl.load(tables.positions + (tables.reach + _MARGIN) + (keys - queries))
+    if tables.levels is not None:
+        asked = tl.load(tables.times + (rows.keys + first) + queries)
+        level, buckets = look_up(tables.levels, asked, tl.load(tables.times + first + keys))
+        half += level
+    return half, buckets

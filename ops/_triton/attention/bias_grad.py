@@ -21,8 +21,8 @@ from torch import Tensor
 
 from ..._attention import TIME_BUCKETS
 from ..launch import Launcher, cdiv
-from .bias import TILE, Tables, near
-from .steering import opaque
+from ..steering import opaque
+from .bias import TILE, Tables, place_of
 from .tasks import Task
 from .warp_sums import WARP_GROUP, add_all, add_by_bucket
 
@@ -47,10 +47,10 @@ NO_SUMS = Sums(None, None, None, 1)
 
 
 @triton.jit
-def _add(places: tl.tensor, terms: tl.tensor, unit: tl.tensor) -> None:
+def _add(places: tl.tensor, terms: tl.tensor, unit: tl.tensor, mask: tl.tensor = None) -> None:
     if unit is not None:
         terms = tl.floor(terms * tl.load(unit) + 0.5).to(tl.int64)
-    tl.atomic_add(places, terms, sem="relaxed")
+    tl.atomic_add(places, terms, mask, sem="relaxed")
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def _add_position_gradient(
     top, bottom = _halves(tile)
     lines = tl.arange(0, top.shape[0])[:, None]
     middle = reach.to(tl.int32) + _SLACK
-    columns = middle + near(distance, reach) - (lines + (lines & ~7))
+    columns = (_SLACK - TILE) + place_of(distance, reach) - (lines + (lines & ~7))
     places = sums + _block_place((copy & ~7) + (-columns & 7), columns, 2 * middle + 1)
     places += tl.arange(0, 8)[None, :]
     # A block lies on the same diagonals as the one 8 lines up and 8 columns left.
@@ -176,6 +176,27 @@ def add_bias_gradient(
         if sums.time is not None:
             HALF: tl.constexpr = DTYPE if C.BY_WARP else None
             _add_time_gradient(sums.time, copy, tile, found, sums.unit, HALF)
+
+
+@triton.jit
+def add_pair_gradients(
+    sums: Sums,
+    tables: Tables,
+    tile: tl.tensor,
+    distances: tl.tensor,
+    buckets: tl.tensor,
+    seen: tl.tensor,
+) -> None:
+    """Add the logits' gradient of the pairs that are `seen`, one by one: in short rows, few are."""
+    LINES: tl.constexpr = tile.shape[0]
+    lines = tl.program_id(0).to(tl.int64) * LINES % sums.copies + tl.arange(0, LINES)[:, None]
+    copy = lines.to(tl.int32) % tl.cast(sums.copies, tl.int32)
+    if sums.position is not None:
+        middle = tl.cast(tables.reach, tl.int32) + _SLACK
+        places = _block_place(copy, middle + distances, 2 * middle + 1)
+        _add(sums.position + places + ((middle + distances + copy) & 7), tile, sums.unit, seen)
+    if sums.time is not None:
+        _add(sums.time + copy * _LEVELS + buckets, tile, sums.unit, seen)
 
 
 @triton.jit

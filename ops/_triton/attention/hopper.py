@@ -18,21 +18,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..launch import Launcher
+from ..rings import Ring, allocate, product_layout, release, tma_store
 from .hopper_pipeline import (
-    Buffers,
     Pair,
     Pipes,
-    allocate,
     corner_of,
     let_pass,
     matrix,
     next_ticket,
     produce,
     read_ticket,
-    release,
-    tma_store,
 )
-from .hopper_steps import attend, over_keys, over_queries, product_layout
+from .hopper_steps import attend, over_keys, over_queries
 from .operands import Plan, Rows, Weighing
 from .tasks import load_task
 from .weights import logit_factor
@@ -84,7 +81,7 @@ def _work(
 
 
 @gluon.jit
-def _vacate(held: Buffers, turn: tl.tensor) -> None:
+def _vacate(held: Ring, turn: tl.tensor) -> None:
     """Free a turn's place, once its results have left."""
     tma.store_wait(0)
     release(held, turn)
@@ -162,8 +159,9 @@ def hopper_kernel(
     multiprocessor as that comes free, and waits only before it ends.
     """
     tickets = gl.allocate_shared_memory(gl.int32, [C.DEPTH, 1], mbarrier.MBarrierLayout())
-    held = allocate(held_from.first, C.DEPTH, C.CONSUMERS * (1 if C.PASS == "out" else 2), C)
-    pipes = Pipes(held, allocate(streamed_from.first, C.RING, 1, C), tickets)
+    HELD: gl.constexpr = 1 if C.PASS == "out" else 2
+    held = allocate(held_from.first, C.DEPTH, C.CONSUMERS * HELD, C.CONSUMERS)
+    pipes = Pipes(held, allocate(streamed_from.first, C.RING, 1, C.CONSUMERS), tickets)
     first = _Pass(plan, rows, weighing, results, spoilt)
     second = _Pass(second_plan, rows, weighing, second_results, spoilt)
     hopper.fence_async_shared()

@@ -1,28 +1,25 @@
 """How tiles reach the consumers of Hopper's kernel.
 
-Shared memory has `DEPTH` places for held tiles, and a ring of `RING` for streamed ones. Each place
-has a barrier that says it is full and one that says it is free.
+Shared memory has `DEPTH` places for held tiles, and a ring of `RING` for streamed ones.
 """
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..._core.versions import gluon_copies
+from ..rings import Ring, arrival, claim, release, tma_load
 from ..tiles import SPAN, row_descriptor
 from .operands import Plan
 from .sizes import CONSUMER_LINES
 from .tasks import NOWHERE, Task, load_task, tile_at
 
 LINES = gl.constexpr(CONSUMER_LINES)
-_tma_load, tma_store = (getattr(tma, name) for name in gluon_copies(triton.__version__))
+_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
 
 
 class Pair(NamedTuple):
@@ -32,75 +29,34 @@ class Pair(NamedTuple):
     second: tl.tensor
 
 
-@functools.cache
-def _tile_layout() -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=5)
-
-
-def describe_pair(tensors: tuple[Tensor, ...], lines: int, width: int) -> Pair:
-    first, *others = (row_descriptor(x, lines, width, TensorDescriptor) for x in tensors)
-    for descriptor in (first, *others):
-        descriptor.layout = _tile_layout()
-    return Pair(first, others[0] if others else None)
-
-
-class Buffers(NamedTuple):
-    tiles: tl.tensor
-    full: tl.tensor
-    free: tl.tensor
+def describe_pair(
+    width: int, first: Tensor, second: Tensor | None = None, lines: int = CONSUMER_LINES
+) -> tuple[Any, Any]:
+    """The fields of a `Pair`."""
+    one = row_descriptor(first, lines, width, TensorDescriptor)
+    one.layout = _LAYOUT
+    if second is None:
+        return one, None
+    other = row_descriptor(second, lines, width, TensorDescriptor)
+    other.layout = _LAYOUT
+    return one, other
 
 
 class Pipes(NamedTuple):
-    held: Buffers
-    ring: Buffers
+    held: Ring
+    ring: Ring
     tickets: tl.tensor  # One for each place of `held`
 
 
 @gluon.jit
-def allocate(
-    like: tl.tensor, PLACES: gl.constexpr, TILES: gl.constexpr, C: gl.constexpr
-) -> Buffers:
-    """`PLACES` places, each for `TILES` of the tiles that the descriptor `like` moves."""
-    block: gl.constexpr = like.block_type.shape
-    shape: gl.constexpr = [PLACES * TILES, 1, 1, 1, block[3], block[4]]
-    full = gl.allocate_shared_memory(gl.int64, [PLACES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [PLACES, 1], mbarrier.MBarrierLayout())
-    for place in gl.static_range(PLACES):
-        mbarrier.init(full.index(place), count=1)
-        mbarrier.init(free.index(place), count=C.CONSUMERS)
-    return Buffers(gl.allocate_shared_memory(like.dtype, shape, like.layout), full, free)
-
-
-@gluon.jit
-def _claim(buffers: Buffers, use: tl.tensor) -> tl.tensor:
-    """Wait until the place for this use of the buffers is free, and return it."""
-    PLACES: gl.constexpr = buffers.full.shape[0]
-    mbarrier.wait(buffers.free.index(use % PLACES), (use // PLACES + 1) & 1)
-    return use % PLACES
-
-
-@gluon.jit
-def _await(buffers: Buffers, use: tl.tensor) -> tl.tensor:
-    """Wait until the place for this use of the buffers is full, and return it."""
-    PLACES: gl.constexpr = buffers.full.shape[0]
-    mbarrier.wait(buffers.full.index(use % PLACES), (use // PLACES) & 1)
-    return use % PLACES
-
-
-@gluon.jit
-def release(buffers: Buffers, use: tl.tensor) -> None:
-    mbarrier.arrive(buffers.free.index(use % buffers.full.shape[0]))
-
-
-@gluon.jit
-def matrix(buffers: Buffers, index: tl.tensor) -> tl.tensor:
-    tile = buffers.tiles.index(index)
+def matrix(ring: Ring, index: tl.tensor) -> tl.tensor:
+    tile = ring.tiles.index(index)
     return tile.reshape([tile.shape[3], tile.shape[4]])
 
 
 @gluon.jit
-def streamed_tile(ring: Buffers, use: tl.tensor) -> tl.tensor:
-    return matrix(ring, _await(ring, use))
+def streamed_tile(ring: Ring, use: tl.tensor) -> tl.tensor:
+    return matrix(ring, arrival(ring, use))
 
 
 @gluon.jit
@@ -136,21 +92,21 @@ def _feed(
     if slot < gl.load(plan.records + 1):
         task = load_task(plan, slot, 0)[0]
         if task.first != NOWHERE:
-            place = _claim(held, turn)
+            place = claim(held, turn)
             tickets.index(place).store(gl.full([1], ticket, gl.int32, one))
             full = held.full.index(place)
             mbarrier.expect(full, HELD * C.CONSUMERS * held_from.first.block_type.nbytes)
             for n in gl.static_range(HELD * C.CONSUMERS):
                 corner = corner_of(task, task.first + n // HELD * LINES, head, HOLDS_KEYS)
                 tile = held.tiles.index(place * (HELD * C.CONSUMERS) + n)
-                _tma_load(held_from[n % HELD], corner, full, tile)
+                tma_load(held_from[n % HELD], corner, full, tile)
             for step in range(task.steps):
                 at = tile_at(task, step, C.QUERIES if HOLDS_KEYS else C.KEYS, C)
                 for n in gl.static_range(2):
-                    spot = _claim(ring, use + n)
+                    spot = claim(ring, use + n)
                     mbarrier.expect(ring.full.index(spot), streamed_from.first.block_type.nbytes)
                     source = corner_of(task, at, head, not HOLDS_KEYS)
-                    _tma_load(
+                    tma_load(
                         streamed_from[n], source, ring.full.index(spot), ring.tiles.index(spot)
                     )
                 use += 2
@@ -182,20 +138,20 @@ def produce(
         else:
             turn, use = _feed(plan, pipes, ticket, turn, use, held_from, streamed_from, C)
         ticket = gl.num_programs(0) + gl.atomic_add(plan.records, 1, sem="relaxed")
-    last = _claim(pipes.held, turn)
+    last = claim(pipes.held, turn)
     pipes.tickets.index(last).store(gl.full([1], -1, gl.int32, one))
     mbarrier.arrive(pipes.held.full.index(last))
 
 
 @gluon.jit
-def let_pass(ring: Buffers, begin: tl.tensor, end: tl.tensor) -> None:
+def let_pass(ring: Ring, begin: tl.tensor, end: tl.tensor) -> None:
     """Release these uses of the ring, which only other consumers need."""
     for use in range(begin, end):
-        _await(ring, use)
+        arrival(ring, use)
         release(ring, use)
 
 
 @gluon.jit
 def next_ticket(pipes: Pipes, turn: tl.tensor) -> tl.tensor:
     one: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    return gl.sum(pipes.tickets.index(_await(pipes.held, turn)).load(one), 0)
+    return gl.sum(pipes.tickets.index(arrival(pipes.held, turn)).load(one), 0)

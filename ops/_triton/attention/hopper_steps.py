@@ -6,10 +6,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as finish
 
-from .hopper_pipeline import LINES, Buffers, release, streamed_tile
+from ..rings import Ring, product_layout, release
+from ..steering import late
+from .hopper_pipeline import LINES, streamed_tile
 from .mask import from_column, visible
 from .operands import Rows, Weighing
-from .steering import late
 from .tasks import NOWHERE, Task, needs_mask, task_spans, tile_at
 from .weights import (
     LOWEST,
@@ -20,11 +21,6 @@ from .weights import (
     silu,
     weigh_again,
 )
-
-
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -108,7 +104,7 @@ def _weigh(
 def _forward_step(
     state: tl.tensor,
     q: tl.tensor,
-    ring: Buffers,
+    ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
     key: tl.tensor,
@@ -134,7 +130,7 @@ def _forward_step(
 @gluon.jit
 def attend(
     q: tl.tensor,
-    ring: Buffers,
+    ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
     begin: tl.tensor,
@@ -177,7 +173,7 @@ def attend(
 def _query_step(
     dq: tl.tensor,
     held: tl.tensor,
-    ring: Buffers,
+    ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
     key: tl.tensor,
@@ -205,7 +201,7 @@ def _query_step(
 def _key_step(
     sums: tl.tensor,
     held: tl.tensor,
-    ring: Buffers,
+    ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
     query: tl.tensor,
@@ -247,7 +243,7 @@ def _key_step(
 @gluon.jit
 def over_keys(
     tiles: tl.tensor,
-    ring: Buffers,
+    ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
     begin: tl.tensor,
@@ -275,7 +271,7 @@ def over_keys(
 @gluon.jit
 def over_queries(
     tiles: tl.tensor,
-    ring: Buffers,
+    ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
     begin: tl.tensor,

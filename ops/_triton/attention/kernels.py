@@ -7,22 +7,23 @@ makes their terms vanish without a mask.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..launch import Launcher
+from ..steering import narrow, opaque, pinned
 from ..tiles import load_tile, store_tile
 from .bias import Tables, add_bias, load_held_times, span_ahead
 from .bias_grad import Sums, add_bias_gradient
 from .mask import from_column, visible
 from .operands import Bare, Operand, Plan, Rows, Slots, Weighing
-from .steering import narrow, opaque, pinned
 from .tasks import (
     NOWHERE,
     Task,
-    first_query,
     key_task,
     locate,
     needs_mask,
     query_task,
+    query_tile,
     slots_in_use,
     task_from,
     task_spans,
@@ -181,8 +182,9 @@ def _attend_again(
     for part in tl.range(WHOLE.GROUP * PARTS, disable_licm=True):
         # The task is found again, as keeping it would cost the usual path registers.
         _, tile, row = locate(rows, slots, narrow(slot, WHOLE.ASM), WHOLE.QUERIES)
-        first = first_query(row, tile, WHOLE.QUERIES) + part % PARTS * C.QUERIES
-        task, head = task_from(rows, row, first, C), first_head + part // PARTS
+        row, first = query_tile(rows, row, tile, WHOLE)
+        task = task_from(rows, row, first + part % PARTS * C.QUERIES, C)
+        head = first_head + part // PARTS
         here = (task.query_start, task.asked, task.first, head)
         q_tiles = _load_heads(q, here, C.QUERIES, False, False, C)
         results = _attend(rows, task, head, q_tiles, k, v, weighing, tables, True, C)
@@ -271,6 +273,9 @@ def query_kernel(
 
     It writes the gradient of q, and adds its share of the bias tables' gradients.
     """
+    if C.OVERLAPPING:
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            gdc_wait()  # So what follows this pass also follows dkv's.
     left = _tasks_left(slots, C.QUERIES, C)
     if left <= 0:
         return
@@ -337,6 +342,8 @@ def key_kernel(
     It writes the gradients of k and v.
     """
     PINNED: tl.constexpr = C.BIASED or not C.TMA or C.WIDE_QK + C.WIDE_V > 256
+    if C.OVERLAPPING:
+        gdc_launch_dependents()
     left = _tasks_left(slots, C.KEYS, C)
     if left <= 0:
         return

@@ -95,6 +95,7 @@ class Config:
     HELD_TMA: bool = False  # For those that it holds and writes
     GROUP: int = 1  # Heads that share a program
     STRIDING: bool = False  # A program may take several tasks, which costs it registers.
+    OVERLAPPING: bool = False  # The dq pass starts while dkv's last programs run.
     BY_WARP: bool = False  # The time table's gradient is summed by `warp_sums`.
     HOPPER: bool = False  # The chip
     PASS: str = ""  # The rest is for Hopper's own kernel.

@@ -94,6 +94,7 @@ class GeneralSettings(NamedTuple):
     held: int  # The lines of the two tiles
     streamed: int
     programs: int  # For each slot
+    striding: bool  # Fewer programs will do.
     constants: Constants
 
 
@@ -110,6 +111,8 @@ def general_settings(
     tiles = general_tiles(task, group * width, half, tuned, config.BIASED, align, tma)
     # What Hopper's forward spoils is done again by a few programs, which must take all the tasks.
     stands_by = task == "out" and tma and fits_hopper(config, False)
+    striding = stands_by or (not config.BIASED and width <= (128 if half else 64))
+    overlapping = task != "out" and hopper and config.ASM
     constants = tiled(
         config,
         tiles,
@@ -118,7 +121,8 @@ def general_settings(
         TMA=tma,
         HELD_TMA=tma and holds_by_tma(config),
         GROUP=group,
-        STRIDING=stands_by or (not config.BIASED and width <= (128 if half else 64)),
+        STRIDING=striding,
+        OVERLAPPING=overlapping,
         HOPPER=hopper,
         BY_WARP=rounded and shared and config.ASM and tiles.queries == 16 * tiles.warps,
     )
@@ -126,8 +130,10 @@ def general_settings(
         plain = dict(TMA=False, HELD_TMA=False, GROUP=1, ASM=False)
         guarded = for_kernel(constants["C"], QUERIES=16, KEYS=16, **plain)
         constants = Constants(constants, GUARDED=guarded)
+    elif task == "dq" and overlapping:
+        constants = Constants(constants, launch_pdl=True)
     held, streamed = (tiles.keys, tiles.queries) if task == "dkv" else (tiles.queries, tiles.keys)
-    return GeneralSettings(held, streamed, config.HEADS // group, constants)
+    return GeneralSettings(held, streamed, config.HEADS // group, striding, constants)
 
 
 class HopperSettings(NamedTuple):

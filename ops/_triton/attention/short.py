@@ -11,6 +11,8 @@ import triton.language as tl
 
 from ..launch import Launcher, aligned
 from ..rows import find_rows, row_bounds
+from .bias import Tables, bias_of_pairs
+from .bias_grad import Sums, add_pair_gradients
 from .mask import history_of, spans_of, visible
 from .operands import Operand, Rows, Weighing
 from .weights import (
@@ -145,6 +147,8 @@ def _add(
 def _over_keys(
     rows: Rows,
     notes: tl.tensor,
+    tables: Tables,
+    sums: Sums,
     weighing: Weighing,
     corner: tl.tensor,
     operands: tl.tensor,
@@ -171,10 +175,16 @@ def _over_keys(
         lines = (place[:, None], length[:, None], history[:, None])
         seen = _seen(rows, first, steps[:, None], lines, keys[None, :], C)
         logits = tl.dot(q_tile, k_tile.T, input_precision=C.PRECISION) * logit_factor(weighing, C)
+        if C.BIASED:
+            added, buckets = bias_of_pairs(tables, rows, first, steps[:, None], keys[None, :])
+            logits += added
         if grad.data is not None:
             pull = tl.dot(upstream, v_tile.T, input_precision=C.PRECISION)
             pull = pull_back(pull, weigh_again(logits, softmax, C)[1], softmax, C)
             result = _add(pull, seen, k_tile, result, GUARDED, C)
+            if C.BIASED and not GUARDED:  # A tile that is done again has added them already.
+                distances = keys[None, :] - steps[:, None]
+                add_pair_gradients(sums, tables, pull, distances, buckets, seen)
         elif C.SOFTMAX:
             logits = tl.where(seen, logits, float("-inf"))
             weights, peak, mass, shrink = softmax_step(logits, peak, mass)
@@ -194,6 +204,7 @@ def _over_keys(
 def _over_queries(
     rows: Rows,
     notes: tl.tensor,
+    tables: Tables,
     weighing: Weighing,
     corner: tl.tensor,
     operands: tl.tensor,
@@ -218,6 +229,8 @@ def _over_queries(
         places = corner[1] * rows.queries + first + columns
         softmax = load_softmax(weighing, places, columns < high, C)
         logits = tl.dot(k_tile, q_tile.T, input_precision=C.PRECISION) * logit_factor(weighing, C)
+        if C.BIASED:
+            logits += bias_of_pairs(tables, rows, first, columns, steps[:, None])[0]
         weights, slope = weigh_again(logits, softmax, C)
         pull = pull_back(tl.dot(v_tile, upstream.T, input_precision=C.PRECISION), slope, softmax, C)
         dv_tile = _add(weights, seen, upstream, dv_tile, GUARDED, C)
@@ -231,6 +244,8 @@ def _over_queries(
 def short_kernel(
     rows: Rows,
     notes: tl.tensor,
+    tables: Tables,
+    sums: Sums,
     weighing: Weighing,
     q: Operand,
     k: Operand,
@@ -247,9 +262,9 @@ def short_kernel(
     """
     tile, head = tl.program_id(0) // C.HEADS, tl.program_id(0) % C.HEADS
     corner = (tile.to(tl.int64) * C.QUERIES, head.to(tl.int64))
-    if not _over_keys(rows, notes, weighing, corner, (q, k, v, grad, out), False, C):
-        _over_keys(rows, notes, weighing, corner, (q, k, v, grad, out), True, C)
+    if not _over_keys(rows, notes, tables, sums, weighing, corner, (q, k, v, grad, out), False, C):
+        _over_keys(rows, notes, tables, sums, weighing, corner, (q, k, v, grad, out), True, C)
     if grad.data is not None:
         operands = (q, k, v, grad, dk, dv)
-        if not _over_queries(rows, notes, weighing, corner, operands, False, C):
-            _over_queries(rows, notes, weighing, corner, operands, True, C)
+        if not _over_queries(rows, notes, tables, weighing, corner, operands, False, C):
+            _over_queries(rows, notes, tables, weighing, corner, operands, True, C)

@@ -157,16 +157,29 @@ def task_from(rows: Rows, row: tl.tensor, first: tl.tensor, C: tl.constexpr) -> 
 
 
 @triton.jit
-def first_query(row: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Where a row's tile of queries starts. The last ones see the most keys, so they come first."""
-    _, _, _, asked, _ = row
-    return (tl.cdiv(asked, TILE) - 1 - tile) * TILE
+def query_tile(
+    rows: Rows, row: tl.tensor, tile: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The row for `task_from`, and where one of its tiles of queries starts.
+
+    The last ones see the most keys, so they come first. For the same reason, under the causal mask
+    the tile that is not full is the row's first. Its task is given a row that ends with the tile.
+    """
+    start, length, query_start, asked, history = row
+    if C.PLAIN and C.CAUSAL and (C.QUERIES > C.KEYS and rows.query_offsets is None):
+        end = tl.cdiv(asked, C.KEYS) * C.KEYS - tile * C.QUERIES
+        length -= tl.where((end > 0) & (end < C.QUERIES), tl.maximum(length - end, 0), 0)
+        first = tl.where(end > 0, tl.maximum(end - C.QUERIES, 0), -1)
+        return (start, length, query_start, length, history), first
+    else:
+        return row, (tl.cdiv(asked, C.QUERIES) - 1 - tile) * C.QUERIES
 
 
 @triton.jit
 def query_task(rows: Rows, located: tl.tensor, C: tl.constexpr) -> Task:
     _, tile, row = located
-    return task_from(rows, row, first_query(row, tile, C.QUERIES), C)
+    row, first = query_tile(rows, row, tile, C)
+    return task_from(rows, row, first, C)
 
 
 @triton.jit
