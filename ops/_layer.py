@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ._attention import Spec, attend, attend_backward, check_spec, verify_spec
-from ._core import checks
+from ._core import ahead, checks
 from ._core.backend import Backends, Kernel, kernel_name
 from ._core.define import Gradients, Saved, define
 from ._core.dropout import Dropout
@@ -21,6 +21,7 @@ from ._core.tensors import note_views
 
 NORMS = Backends("norms")
 LARGE_PROJECTION = 2**28  # Elements, from which a matmul's time repays a dozen small launches
+MANY_ITEMS = 2**15  # From here, training gains by a matmul that gates its own operand.
 
 
 class Weights(NamedTuple):
@@ -113,19 +114,22 @@ class Layer:
         note_views(uvqk, *(parts := self._split(vqk)))
         return parts
 
-    def project(self) -> tuple[Tensor, Tensor]:
-        """Return the output as begun, x plus its bias, and the projection before any SiLU."""
-        x, weights = self.x.contiguous(), self.weights
-        normed, begun = self.new(x.shape[1]), None
-        if weights.output_bias is None and checks.is_traced(x):
-            out = x.clone()  # A compiler drops this copy, as its matmul makes one anyway.
-        else:
-            out = begun = torch.empty_like(x)
+    def _projection(self, x: Tensor, begun: Tensor | None) -> Tensor:
+        weights, normed = self.weights, self.new(x.shape[1])
         self._norms(normed).normalize(normed, begun, x, *weights.input_norm, weights.output_bias)
         matrix = self._cast(weights.uvqk_weight)
         if weights.uvqk_bias is None:
-            return out, torch.mm(normed, matrix)
-        return out, torch.addmm(self._cast(weights.uvqk_bias), normed, matrix)
+            return torch.mm(normed, matrix)
+        return torch.addmm(self._cast(weights.uvqk_bias), normed, matrix)
+
+    def project(self) -> tuple[Tensor, Tensor]:
+        """Return the output as begun, x plus its bias, and the projection before any SiLU."""
+        x = self.x.contiguous()
+        if self.weights.output_bias is None and checks.is_traced(x):
+            # A compiler drops this copy, as its matmul makes one anyway.
+            return x.clone(), self._projection(x, None)
+        out = torch.empty_like(x)
+        return out, self._projection(x, out)
 
     def finish(self, out: Tensor, uvqk: Tensor, attention: Tensor, dropout: Dropout) -> None:
         """Gate the attention's result, and add its projection to `out`."""
@@ -137,8 +141,43 @@ class Layer:
         else:
             out.add_(torch.mm(gated, matrix))
 
+    def forward(self, spec: Spec, dropout: Dropout, many: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the output, the projection and the attention's result."""
+        x, weights = self.x, self.weights
+        if many and not self.paper and x.dtype == self.dtype and weights.output_bias is None:
+            x, matrix = x.contiguous(), self._cast(weights.output_weight)
+            if gated_matmul := self._norms(x).gated_matmul_for(x, matrix, self.projected):
+                uvqk = self._projection(x, None)
+                out, attention = torch.empty_like(x), attend(*self.qkv(uvqk), spec, self.kernel)
+                gate = (uvqk, attention.flatten(1), *weights.output_norm, dropout)
+                gated_matmul(out, x, matrix, *gate)
+                return out, uvqk, attention
+        out, uvqk = self.project()
+        attention = attend(*self.qkv(uvqk), spec, self.kernel)
+        self.finish(out, uvqk, attention, dropout)
+        return out, uvqk, attention
+
+    def compile_ahead(self, spec: Spec, dropout: Dropout, trains: bool) -> None:
+        """Before the first call of its kind, compile the kernels for batches of any size."""
+        x, form = self.x, Form(self.heads, self.dqk, self.dv, self.paper)
+        kind = (form, x.shape[1], x.dtype, self.dtype, x.get_device(), dropout.rate, trains)
+        if not ahead.is_new(kind) or not NORMS.compiles(self.kernel, self.new(0)):
+            return
+        few = Layer(x.new_empty(2, x.shape[1]), self.weights, form, self.kernel)
+        with ahead.compiling_together(kind):
+            for large in (False, True):
+                out, uvqk, attention = few.forward(spec, dropout, large and trains)
+                if trains:
+                    few.backward(out, uvqk, attention, spec, dropout, large)
+
     def backward(
-        self, grad: Tensor, uvqk: Tensor, attention: Tensor, spec: Spec, dropout: Dropout
+        self,
+        grad: Tensor,
+        uvqk: Tensor,
+        attention: Tensor,
+        spec: Spec,
+        dropout: Dropout,
+        large: bool,
     ) -> tuple[Tensor | None, ...]:
         """Return the gradients of what `_LEARNED` names."""
         weights, hidden, grad = self.weights, self.hidden, grad.contiguous()
@@ -162,13 +201,15 @@ class Layer:
         if self.paper:
             torch.ops.aten.silu_backward.grad_input(d_vqk, uvqk[:, hidden:], grad_input=d_vqk)
         d_output_bias = None if weights.output_bias is None else grad.sum(0)
-        d_projection = self._project_backward(grad, d_uvqk)
+        d_projection = self._project_backward(grad, d_uvqk, large)
         return *d_projection, *d_output_norm, d_output_weight, d_output_bias, *d_tables
 
-    def _project_backward(self, grad: Tensor, d_uvqk: Tensor) -> tuple[Tensor | None, ...]:
+    def _project_backward(
+        self, grad: Tensor, d_uvqk: Tensor, large: bool
+    ) -> tuple[Tensor | None, ...]:
         """Return the gradients of x, its norm's two parameters and the projection's two."""
         x, weights, dim = self.x.contiguous(), self.weights, self.x.shape[1]
-        if d_uvqk.numel() >= LARGE_PROJECTION and d_uvqk.is_cuda and dim % 128 == 0:
+        if large and d_uvqk.is_cuda and dim % 128 == 0:
             weight, bias = weights.input_norm
             if self.dtype.itemsize == 2 and not (weight is None or bias is None):
                 return self._project_backward_large(grad, d_uvqk, weight, bias)
@@ -200,7 +241,7 @@ class Layer:
         x, matrix, ones = self.x.contiguous(), self.weights.uvqk_weight, torch.ones_like(weight)
         weight, bias = weight.float()[:, None], bias.float()[:, None]
         operand, dx = torch.mm(d_uvqk, self._cast(matrix * weight).t()), torch.empty_like(x)
-        self._norms(operand).normalize_backward(dx, operand, grad, x, ones, ones)
+        self._norms(operand).normalize_backward(dx, operand, grad, x, None, ones, learned=False)
         product = torch.mm(operand.t(), d_uvqk, out_dtype=torch.float32)
         d_bias = product.mean(0)
         product -= d_bias
@@ -260,10 +301,11 @@ class HSTULayer(NamedTuple):
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
         layer, spec, dropout = self.checked_parts()
         verify_spec(spec, self.x.shape[0], self.x.shape[0])
-        out, uvqk = layer.project()
-        attention = attend(*layer.qkv(uvqk), spec, self.kernel)
-        layer.finish(out, uvqk, attention, dropout)
-        return out, uvqk, attention
+        if checks.is_traced(self.x):
+            return layer.forward(spec, dropout, False)
+        trains = self.x.requires_grad or self.seed is not None  # A compiled graph hides the first.
+        layer.compile_ahead(spec, dropout, trains)
+        return layer.forward(spec, dropout, trains and self.x.shape[0] >= MANY_ITEMS)
 
     def save(self, output: tuple[Tensor, Tensor, Tensor]) -> Saved:
         _, uvqk, attention = output
@@ -296,7 +338,10 @@ class HSTULayerBackward(NamedTuple):
     def run(self) -> _Gradients:
         layer, spec, dropout = self.call.parts()
         saved = (self.uvqk.contiguous(), self.attention.contiguous())
-        grads, results = layer.backward(self.grad, *saved, spec, dropout), []
+        if not checks.is_traced(self.grad):
+            layer.compile_ahead(spec, dropout, True)
+        large = self.uvqk.numel() >= LARGE_PROJECTION
+        grads, results = layer.backward(self.grad, *saved, spec, dropout, large), []
         for found, source in zip(grads, self.call.learned(), strict=True):
             if source is None or found is None:
                 found = None

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 import cases
 from cases.attention import BIAS, attention_case
+from cases.layer import WIDE_LAYER
 from harness import Batch, leaves, run
 from jagged import Kernel, ops
 from jagged.ops._core import ahead, backend, checks
@@ -46,6 +47,11 @@ def as_in_a_package(*tensors, kernel):
         return RULES["softmax"].call(*tensors, kernel=kernel)
 
 
+def as_a_large_batch(*tensors, kernel):
+    with mock.patch("jagged.ops._layer.MANY_ITEMS", 0):
+        return WIDE_LAYER.call(*tensors, kernel=kernel)
+
+
 # The ops whose tiles depend on the chip, the size or the dtype
 RULES = {
     "plain": attention_case("plain", heads=4),
@@ -56,6 +62,7 @@ RULES = {
     **{name: case for name, case in cases.BY_NAME.items() if name.startswith(("cached", "bmm"))},
 }
 OPS = {case.name: case for case in cases.ALL if Kernel.TRITON in case.kernels}
+OPS["large_layer"] = dataclasses.replace(WIDE_LAYER, call=as_a_large_batch)
 OPS["packaged"] = dataclasses.replace(RULES["softmax"], call=as_in_a_package)
 
 

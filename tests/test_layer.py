@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from cases.layer import WIDE_LAYER, layer_oracle
+from cases.layer import WIDE_LAYER, layer_case, layer_oracle
 from harness import DEVICE, Batch, assert_matches, check, rows
 from jagged import JaggedTensor, Kernel, use_kernel
 from jagged.modules import HSTULayer, HSTUStack, L2Layer
@@ -277,11 +277,65 @@ def test_a_large_batch_with_dropout_agrees_across_back_ends(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_large_projections_gradients_against_the_oracle(dtype, monkeypatch):
+def test_the_ways_for_large_batches_against_the_oracle(dtype, monkeypatch):
     monkeypatch.setattr("jagged.ops._layer.LARGE_PROJECTION", 0)
+    monkeypatch.setattr("jagged.ops._layer.MANY_ITEMS", 0)
     for lengths in ([1], [70, 0, 57, 2]):
         check(WIDE_LAYER, Kernel.TRITON, Batch(lengths, dtype=dtype))
     check(WIDE_LAYER, Kernel.TRITON, Batch([3, 5, 2], dtype=dtype, nan_row=1), "reversed")
+    unaligned = layer_case("unaligned", paper=False, dqk=5, dv=64, least_dim=256)
+    check(unaligned, Kernel.TRITON, Batch([70, 3], dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("total", "hidden", "dim", "dtype", "rate", "affine"),
+    [
+        (40_001, 512, 512, torch.bfloat16, 0.3, True),
+        (17_000, 64, 768, torch.float16, 0.1, False),
+        (65, 704, 256, torch.bfloat16, 0, True),
+    ],
+)
+def test_the_gate_within_a_matmul_against_the_oracle(total, hidden, dim, dtype, rate, affine):
+    def random(*shape):
+        return torch.randn(*shape, device=DEVICE).to(dtype)
+
+    x, uvqk, matrix = random(total, dim), random(total, 3 * hidden), random(3 * hidden, dim) / 16
+    a, norm = random(total, hidden), (random(hidden), random(hidden)) if affine else (None, None)
+    a[1], a[2], a[3, 5] = a[1] + 200, 7, float("nan")  # A large mean, no spread, and a bad item
+    gated_matmul = NORMS.choose("triton", x).gated_matmul_for(x, matrix, 3 * hidden)
+    if gated_matmul is None:
+        pytest.skip("that kernel needs Hopper")
+    dropout, results = Dropout(torch.tensor([2**40 + 5], device=DEVICE) if rate else None, rate), []
+    for _ in range(2):
+        results.append(torch.empty_like(x))
+        gated_matmul(results[-1], x, matrix, uvqk, a, *norm, dropout)
+    u, exact = torch.nn.functional.silu(uvqk[:, :hidden].double()), a.double()
+    weight, bias = (None if part is None else part.double() for part in norm)
+    normed = torch.nn.functional.layer_norm(exact, [hidden], weight, bias, 1e-6)
+    gated = torch.cat([u, exact, u * normed], 1)
+    if rate:
+        gated *= gains("pytorch", 2**40 + 5, rate, total, hidden).to(DEVICE)
+    expected, fine = x + gated @ matrix.double(), torch.arange(total, device=DEVICE) != 3
+    assert results[0][3].isnan().all()
+    assert torch.equal(results[0][fine], results[1][fine])
+    errors = (results[0] - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors[fine].max() < torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+@each_form
+def test_no_size_of_batch_compiles_after_the_first_call(form, monkeypatch):
+    triton = pytest.importorskip("triton")
+    monkeypatch.setattr("jagged.ops._core.ahead.ENABLED", True)
+    layer = HSTULayer(256, 2, 64, 64, form=form, dropout=0.2).to(DEVICE, torch.bfloat16)
+    compiled = []
+    for lengths in ([5, 9], [3] * 1000 + [100], [500] * 1100):
+        x = batch(lengths, torch.bfloat16, 256)
+        step(layer, x, None, *times_of(x))
+        hook = lambda **event: compiled.append(event["repr"])  # noqa: E731
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
+    assert not compiled
 
 
 @pytest.mark.parametrize(

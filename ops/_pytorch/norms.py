@@ -76,10 +76,12 @@ def normalize_backward(
     weight: Tensor | None,
     bias: Tensor | None,
     form: Form = LAYER_NORM,
+    learned: bool = True,
 ) -> Pair:
     """Fill `dx`, given the norm's gradient in `normed`; return those of `weight` and `bias`.
 
     In a layer, `grad` is the gradient of `out`, and `normed` is left holding the norm's value.
+    Unless the two parameters are `learned`, a back end may give None for them.
     """
     value, backward = _norm(x, weight, bias, form)
     through_norm, d_weight, d_bias = backward(normed)
@@ -136,6 +138,10 @@ def gate(
     u = silu(uvqk.narrow(1, 0, width).to(dtype))
     gains = _gains(u, gated.shape[1] // width, dropout)
     _fill(gated, u, a, _norm(a, weight, bias, form)[0], gains)
+
+
+def gated_matmul_for(x: Tensor, matrix: Tensor, projected: int) -> None:
+    """This back end never gates within a matmul."""
 
 
 def gate_backward(

@@ -1,15 +1,18 @@
 """Norms of items on Triton. The PyTorch back end says what each computes."""
 
 import functools
+import importlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from .._core.backend import interpreting
 from .._core.dropout import Dropout
 from .._core.tensors import contiguous
 from .._norms import LAYER_NORM, Form
 from .._pytorch.norms import Pair
-from .launch import Constants, Launcher, cdiv, power_of_two, processors
+from .launch import KNOWN_TRITON, Constants, Launcher, cdiv, power_of_two, processors
 from .norms_kernels import (
     add_sums_kernel,
     gate_backward_kernel,
@@ -17,6 +20,7 @@ from .norms_kernels import (
     normalize_backward_kernel,
     normalize_kernel,
 )
+from .tiles import suits_tma
 
 # For each kernel, the elements of a tile and of a thread.
 _SHARES = {
@@ -26,7 +30,9 @@ _SHARES = {
     gate_backward_kernel: (512, 8),
 }
 _PROGRAMS_PER_PROCESSOR = 24  # In a backward, where each program leaves one partial sum.
+_REGISTERS = 128  # With more, those programs would not run in whole waves.
 _SUMMED_COLUMNS = 8
+_WIDEST_GATED = 768  # Beyond it, a matmul that gates its own operand loses more than it saves.
 
 
 @functools.cache
@@ -104,13 +110,14 @@ def normalize_backward(
     weight: Tensor | None,
     bias: Tensor | None,
     form: Form = LAYER_NORM,
+    learned: bool = True,
 ) -> Pair:
     tensors = (dx, normed, grad, x, *contiguous(weight, bias))
     return _run_backward(
         normalize_backward_kernel,
         tensors,
         x,
-        (weight, bias),
+        (weight, bias) if learned else (None, None),
         form,
         NORMED_STRIDE=int(normed.stride(0)),
     )
@@ -131,6 +138,16 @@ def gate(
     gate_kernel.launch(tiles, (*tensors, a.shape[0], dropout.threshold, dropout.gain), tiling)
 
 
+def gated_matmul_for(x: Tensor, matrix: Tensor, projected: int) -> Callable[..., None] | None:
+    """`gated_matmul`, if it takes a production layer with this x, output matrix and projection."""
+    hidden, dim = matrix.shape[0] // 3, matrix.shape[1]
+    if hidden % 64 or dim % 256 or projected % 8 or max(hidden, dim) > _WIDEST_GATED:
+        return None
+    if x.element_size() != 2 or not KNOWN_TRITON or interpreting() or not suits_tma(x, matrix):
+        return None
+    return importlib.import_module(f"{__package__}.gated_matmul").gated_matmul
+
+
 def gate_backward(
     buffer: Tensor,
     da: Tensor,
@@ -143,11 +160,10 @@ def gate_backward(
     form: Form = LAYER_NORM,
     grad: Tensor | None = None,
 ) -> Pair:
-    return _run_backward(
-        gate_backward_kernel,
-        (buffer, da, grad, uvqk, a, *contiguous(weight, bias), dropout.seed),
-        *(a, (weight, bias), form, dropout.threshold, dropout.gain),
-        D_GATE_STRIDE=int(buffer.shape[1]),
-        GATE_STRIDE=int(uvqk.stride(0)),
-        CONCAT=bool(gated_width > a.shape[1]),
-    )
+    layout = dict(D_GATE_STRIDE=int(buffer.shape[1]), GATE_STRIDE=int(uvqk.stride(0)))
+    layout["CONCAT"] = bool(gated_width > a.shape[1])
+    if layout["CONCAT"] and grad is None:
+        layout["maxnreg"] = _REGISTERS
+    tensors = (buffer, da, grad, uvqk, a, *contiguous(weight, bias), dropout.seed)
+    scalars = (dropout.threshold, dropout.gain)
+    return _run_backward(gate_backward_kernel, tensors, a, (weight, bias), form, *scalars, **layout)

@@ -8,11 +8,21 @@ import triton
 import triton.language as tl
 
 from .._core import dropout as _dropout
+from .._core.backend import interpreting
 from .launch import Launcher
+from .steering import opaque
 
 FIRST = tl.constexpr(_dropout.FIRST)
 SECOND = tl.constexpr(_dropout.SECOND)
 STEP = tl.constexpr(_dropout.STEP)
+# The layer runs at the GPU's power limit, where even a kernel that waits for memory pays for each
+# instruction. So two common steps are spelt out.
+_COMPILED = tl.constexpr(not interpreting())
+_WIDEN = tl.constexpr("{.reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, -65536;}")
+_SIGMOID = tl.constexpr(
+    "{.reg .f32 t; mul.f32 t, $1, -1.4426950408889634; ex2.approx.ftz.f32 t, t; add.f32 t, t, 1.0;"
+    " rcp.approx.ftz.f32 $0, t;}"
+)
 
 
 @triton.jit
@@ -36,8 +46,38 @@ def _tile(
 
 
 @triton.jit
+def widened(values: tl.tensor) -> tl.tensor:
+    """`values` in float32."""
+    if _COMPILED and values.dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(_WIDEN, "=f,=f,r", [values], tl.float32, True, 2)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
+def _sigmoid(values: tl.tensor) -> tl.tensor:
+    if _COMPILED:
+        return tl.inline_asm_elementwise(_SIGMOID, "=f,f", [values], tl.float32, True, 1)
+    else:
+        return tl.sigmoid(values)
+
+
+@triton.jit
 def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask, other=0).to(tl.float32)
+    return widened(tl.load(pointers, mask, other=0))
+
+
+@triton.jit
+def _after_all_loads(values: tl.tensor) -> tl.tensor:
+    """`values`, after a barrier. A thread may then overwrite what another has loaded.
+
+    ptxas would also start on them first, and wait for memory again for the loads that follow.
+    """
+    if _COMPILED:
+        minus_zero = opaque(tl.full([], -(2**31), tl.int32), True).to(tl.float32, bitcast=True)
+        return values + minus_zero
+    else:
+        return values
 
 
 @triton.jit
@@ -144,17 +184,24 @@ def _keys(places: tl.tensor, seed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def kept(keys: tl.tensor, threshold: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where dropout keeps each of the three parts. `keys` are the items' xor the columns'."""
+    draws, least = _scramble(keys), tl.cast(threshold, tl.int32)
+    return draws >= least, draws * STEP >= least, draws * STEP * STEP >= least
+
+
+@triton.jit
 def _gains(
     seed: tl.tensor, items: tl.tensor, columns: tl.tensor, threshold: tl.tensor, gain: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     # What dropout multiplies the first, second and third part of the result by.
     first, second, third = 1.0, 1.0, 1.0
     if seed is not None:
-        bits, least = tl.load(seed).to(tl.int64), tl.cast(threshold, tl.int32)
-        draws = _scramble(_keys(items, bits) ^ _keys(columns, bits >> 32))
-        first = tl.where(draws >= least, gain, 0.0)
-        second = tl.where(draws * STEP >= least, gain, 0.0)
-        third = tl.where(draws * STEP * STEP >= least, gain, 0.0)
+        bits = tl.load(seed).to(tl.int64)
+        keep = kept(_keys(items, bits) ^ _keys(columns, bits >> 32), threshold)
+        first = tl.where(keep[0], gain, 0.0)
+        second = tl.where(keep[1], gain, 0.0)
+        third = tl.where(keep[2], gain, 0.0)
     return first, second, third
 
 
@@ -233,14 +280,13 @@ def normalize_backward_kernel(
         values, d_normed, direct = _load(x + at, mask), _load(in_normed, mask), 0.0
         if grad is not None:
             direct = _load(grad + at, mask)
-        standard, factor = _standardize(values, WIDTH, CENTER, EPS)
+        standard, factor = _standardize(_after_all_loads(values), WIDTH, CENTER, EPS)
         for_weight += d_normed * standard
         for_bias += d_normed
         d_standard = _affine(d_normed, weight, None, entries, WIDTH)
         through_norm = _standardize_backward(d_standard, standard, factor, WIDTH, CENTER)
         tl.store(dx + at, direct + through_norm, mask)
         if grad is not None:
-            tl.debug_barrier()  # The thread that overwrites an element may not have read it.
             tl.store(in_normed, _affine(standard, weight, bias, entries, WIDTH), mask)
         tile += tl.num_programs(0)
     if sums is not None:
@@ -276,7 +322,39 @@ def gate_kernel(
     normed = _affine(standard, weight, bias, entries, WIDTH)
     gains = _gains(seed, items, columns, threshold, gain)
     pointers = gated + items * (3 * WHOLE if CONCAT else WHOLE) + columns
-    _store_gated(pointers, mask, raw * tl.sigmoid(raw), a, normed, gains, WHOLE, CONCAT)
+    _store_gated(pointers, mask, raw * _sigmoid(raw), a, normed, gains, WHOLE, CONCAT)
+
+
+@Launcher
+def gate_factors_kernel(
+    by_item: tl.tensor,
+    by_column: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    seed: tl.tensor,
+    total: tl.int64,
+    LINES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDE: tl.constexpr,
+    EPS: tl.constexpr,
+) -> None:
+    # For `gated_matmul`, a layer norm as two steps of a factor and a shift, each with its dropout
+    # key: `by_item [3, total]` and `by_column [3, WIDTH]`. One program takes a tile of items.
+    items, columns, _, mask = _tile(tl.program_id(0), total, LINES, WIDTH, WIDE, 0)
+    values = _load(x + items * WIDTH + columns, mask)
+    mean = tl.sum(values, 1, keep_dims=True) * (1.0 / WIDTH)
+    _, factor = _standardize(tl.where(mask, values - mean, 0.0), WIDTH, False, EPS)
+    bits = total if seed is None else tl.load(seed).to(tl.int64)
+    places, real = by_item + items, items < total
+    tl.store(places, factor, real)
+    tl.store(places + total, -mean * factor, real)
+    tl.store(places + 2 * total, _keys(items, bits).to(tl.float32, bitcast=True), real)
+    if tl.program_id(0) == 0:
+        cells, used, zeros = by_column + columns, columns < WIDTH, columns * 0.0
+        tl.store(cells, _affine(zeros + 1, weight, None, columns, WIDTH), used)
+        tl.store(cells + WIDTH, _affine(zeros, None, bias, columns, WIDTH), used)
+        tl.store(cells + 2 * WIDTH, _keys(columns, bits >> 32).to(tl.float32, bitcast=True), used)
 
 
 @Launcher
@@ -326,10 +404,9 @@ def gate_backward_kernel(
             d_product = _load(gated + 2 * WHOLE, mask) * gains[2]
         else:
             direct_u, direct_a, d_product = 0.0, 0.0, _load(gated, mask) * gains[0]
-        if grad is None:
-            tl.debug_barrier()  # The thread that overwrites an element may not have read it.
+        a = _after_all_loads(a)
         standard, factor = _standardize(a, WIDTH, CENTER, EPS)
-        normed, sigmoid = _affine(standard, weight, bias, entries, WIDTH), tl.sigmoid(raw)
+        normed, sigmoid = _affine(standard, weight, bias, entries, WIDTH), _sigmoid(raw)
         u = raw * sigmoid
         if grad is None:
             _store_gated(gated, mask, u, a, normed, gains, WHOLE, CONCAT)
