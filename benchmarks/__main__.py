@@ -10,13 +10,19 @@ from pathlib import Path
 from . import report, runner
 
 
+def suite_named(name: str) -> str:
+    """Commands and saved results may still call the unusual shapes "cliffs"."""
+    return "unusual" if name == "cliffs" else name
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for row names")
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=("table", "cliffs", "cpu"),
+        type=suite_named,
+        choices=("table", "unusual", "cpu"),
         help="default: table with a GPU, otherwise cpu",
     )
     parser.add_argument("--peers", nargs="*", help="libraries to time (default: all; may be none)")
@@ -57,7 +63,8 @@ def load(args: argparse.Namespace) -> list[report.Result]:
     return [
         result
         for name, result in saved.items()
-        if re.search(args.pattern, name) and (not args.suite or result.get("suite") in args.suite)
+        if re.search(args.pattern, name)
+        and (not args.suite or suite_named(result.get("suite", "")) in args.suite)
     ]
 
 

@@ -52,7 +52,7 @@ class Row:
     name: str
     build: Callable[[], Bench]
     target: float | None = None  # Microseconds on an H100
-    suite: str = "table"  # "table" and "cliffs" run on a GPU, "cpu" on a CPU
+    suite: str = "table"  # "table" and "unusual" run on a GPU, "cpu" on a CPU
     wall: bool = False  # Time many eager calls by the wall clock, not a CUDA graph of one
     memory: float | None = None  # Target for the peak above the inputs, in MiB
     times_of: str | None = None  # A peer or another row: `target` is then a multiple of its time

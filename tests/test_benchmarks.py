@@ -77,6 +77,15 @@ def test_saved_results_give_the_table_with_each_target(tmp_path, monkeypatch, ca
     assert [line[2] for line in cells] == ["110", "", "25 (missed)", "130", ""]
 
 
+@pytest.mark.parametrize("name", ["unusual", "cliffs"])
+def test_the_unusual_shapes_keep_their_earlier_name(name, tmp_path, monkeypatch, capsys):
+    results = [result_of(suite, {"ours": 1}) | {"suite": suite} for suite in ("table", "cliffs")]
+    (path := tmp_path / "saved.json").write_text(json.dumps(results))
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--load", str(path), "--suite", name])
+    command.main()
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["cliffs"]
+
+
 def test_rows_have_names_of_their_own():
     assert len({(row.suite == "cpu", row.name) for row in ALL}) == len(ALL)
 

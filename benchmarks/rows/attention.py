@@ -147,7 +147,7 @@ ROWS = [
         Row(
             _row("plain", passes, workload, width).name + " float32" * (dtype == torch.float32),
             partial(attention, workload, width, passes, dtype=dtype),
-            suite="cliffs",
+            suite="unusual",
         )
         for workload, width, dtype, count in (
             ("uniform", 50, torch.bfloat16, 2),

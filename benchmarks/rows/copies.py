@@ -165,7 +165,7 @@ ROWS = [
     _row("from_padded", "skewed", 128, 38),
     _row("pack_sequence", "skewed", 128, 38),
     *(
-        _row(op, workload, width, suite="cliffs")
+        _row(op, workload, width, suite="unusual")
         for op in ("concat", "to_padded", "from_padded")
         for workload, width in (
             ("uniform", 1),
@@ -176,11 +176,11 @@ ROWS = [
             ("movielens", 128),
         )
     ),
-    _row("concat", "giant", 128, suite="cliffs"),
+    _row("concat", "giant", 128, suite="unusual"),
     Row(
         "concat uniform d128 float32",
         partial(join, "concat", "uniform", 128, torch.float32),
-        suite="cliffs",
+        suite="unusual",
     ),
     *(
         _row(op, workload, 64, suite="cpu")

@@ -113,9 +113,9 @@ ROWS = [
     Row("layer skewed", partial(step, "skewed"), 6500, memory=1817),
     Row("scoring 1,024 on 4,096, cached", partial(scoring, True)),
     Row("scoring 1,024 on 4,096, full forward", partial(scoring, False)),
-    Row("layer skewed autocast", partial(step, "skewed", autocast=True), suite="cliffs"),
-    Row("layer skewed d200", partial(step, "skewed", 200), suite="cliffs"),
-    Row("layer skewed d4096", partial(step, "skewed", 4096), suite="cliffs"),
-    Row("layer serving", partial(step, "serving"), suite="cliffs", wall=True),
+    Row("layer skewed autocast", partial(step, "skewed", autocast=True), suite="unusual"),
+    Row("layer skewed d200", partial(step, "skewed", 200), suite="unusual"),
+    Row("layer skewed d4096", partial(step, "skewed", 4096), suite="unusual"),
+    Row("layer serving", partial(step, "serving"), suite="unusual", wall=True),
     Row("layer serving d64", partial(step, "serving", 64), suite="cpu"),
 ]

@@ -73,14 +73,14 @@ ROWS = [
     *(
         Row(f"{_name(workload, back)} d{width}", partial(bmm, workload, width, back), suite=suite)
         for suite, workload, width in (
-            ("cliffs", "uniform", 50),
-            ("cliffs", "giant", 256),
-            ("cliffs", "movielens", 256),
-            ("cliffs", "tiny", 16),
-            ("cliffs", "short", 64),
+            ("unusual", "uniform", 50),
+            ("unusual", "giant", 256),
+            ("unusual", "movielens", 256),
+            ("unusual", "tiny", 16),
+            ("unusual", "short", 64),
             ("cpu", "skewed", 64),
         )
         for back in (False, True)
     ),
-    Row("bmm uniform float32", partial(bmm, "uniform", 256, False, torch.float32), suite="cliffs"),
+    Row("bmm uniform float32", partial(bmm, "uniform", 256, False, torch.float32), suite="unusual"),
 ]

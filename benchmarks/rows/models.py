@@ -113,8 +113,8 @@ ROWS = [
             suite=suite,
         )
         for name, sizes, suite in (
-            ("movielens", (12_000, MOVIES, 50), "cliffs"),
-            ("4M items", (12_000, 4_000_000, 128), "cliffs"),
+            ("movielens", (12_000, MOVIES, 50), "unusual"),
+            ("4M items", (12_000, 4_000_000, 128), "unusual"),
             ("cpu", (2_000, MOVIES, 50), "cpu"),
         )
     ),

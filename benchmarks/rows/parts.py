@@ -97,6 +97,6 @@ ROWS = [
         times_of="torch",
     ),
     Row("shared negatives with backward", partial(shared_negatives, 16_384, 8192, 10**6)),
-    Row("top 10 of 1M items", partial(retrieval, 1024, 10**6), suite="cliffs"),
+    Row("top 10 of 1M items", partial(retrieval, 1024, 10**6), suite="unusual"),
     Row("softmax loss with backward cpu", partial(exact_loss, 2_000, 10_000), suite="cpu"),
 ]

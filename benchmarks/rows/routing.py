@@ -99,6 +99,6 @@ ROWS = [
     Row("padded_gather", lambda: gather(16384, 2048), 145),
     Row("padded_scatter", lambda: scatter(16384, 2048), 145),
     Row("padded_scatter backward", lambda: scatter_backward(16384, 2048), 260),
-    Row("route", lambda: routed(16384, 2048), suite="cliffs"),
+    Row("route", lambda: routed(16384, 2048), suite="unusual"),
     Row("route small", lambda: routed(4096, 256), suite="cpu"),
 ]

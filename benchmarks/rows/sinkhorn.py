@@ -70,7 +70,7 @@ ROWS = [
         Row(
             f"sinkhorn with backward n{n}",
             functools.partial(sinkhorn, 262_144, n, True),
-            suite="cliffs",
+            suite="unusual",
         )
         for n in (3, 8)
     ),

@@ -185,10 +185,10 @@ ROWS = [
     *(
         row(build, suite, None, workload)
         for build in (positions, argsort, topk, cumsum)
-        for suite, workload in (("cliffs", "giant"), ("cliffs", "tiny"), ("cpu", "tenfold"))
+        for suite, workload in (("unusual", "giant"), ("unusual", "tiny"), ("cpu", "tenfold"))
     ),
     *(row(build, "cpu", None, "skewed") for build in (positions, argsort, topk, cumsum)),
-    *(row(build, "cliffs", None, "tiny", 128) for build in (filter_half, dot, multiply)),
+    *(row(build, "unusual", None, "tiny", 128) for build in (filter_half, dot, multiply)),
     *(
         row(build, "cpu", None, workload, 128)
         for build in (filter_half, dot, multiply)
