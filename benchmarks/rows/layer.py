@@ -50,7 +50,10 @@ def step(workload: str, dim: int = 512, autocast: bool = False) -> Bench:
         # It imports, for ops that the layer never calls, a module that torchrec's releases lack.
         sys.modules.setdefault("torchrec.modules.sorted_index_select", Mock())
         from generative_recommenders.modules.stu import STULayer, STULayerConfig
+        from generative_recommenders.ops.triton import triton_hstu_preprocess_and_attention as fused
 
+        # Its TMA descriptors take q, k and v to be contiguous, but this layer passes slices.
+        fused._should_enable_tma = lambda: False
         config = STULayerConfig(dim, HEADS, layer.hidden_dim, layer.attention_dim, DROPOUT)
         peer = STULayer(config).to(DEVICE, dtype)
         tune_gr_for(longest)
