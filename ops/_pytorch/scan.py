@@ -1,5 +1,6 @@
 """Running sums within rows, in float64. No other row's size or NaN can reach them."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,18 +34,21 @@ def _in_one_pass(out: Tensor, values: Tensor, offsets: Tensor) -> bool:
     Each row's last two items make way for a huge number and its negative, which leave exactly 0 for
     the next row. Their own sums are made afterwards.
     """
-    out, values = out.squeeze(1), values.squeeze(1)  # Torch indexes a vector twice as fast.
-    firsts, lasts = offsets[:-1], offsets[1:] - 1
-    single, lasts = lasts.masked_select(lasts == firsts), lasts.masked_select(lasts > firsts)
+    out, values = out.squeeze(1), values.squeeze(1)  # A vector is indexed twice as fast.
+    wide = about_to_fill(torch.empty_like(out, dtype=torch.float64)).copy_(values)
+    sums, bounds = wide.numpy(), offsets.numpy()  # NumPy's small calls cost a fraction of torch's.
+    lengths, ends = bounds[1:] - bounds[:-1], bounds[1:]
+    lone, lasts = ends.compress(lengths == 1) - 1, ends.compress(lengths > 1) - 1
     seconds = lasts - 1
-    tails = values.index_select(0, seconds), values.index_select(0, lasts)
-    sums = about_to_fill(torch.empty_like(out, dtype=torch.float64))
-    sums.copy_(values).index_fill_(0, single, 0)
-    sums.index_fill_(0, seconds, _HUGE).index_fill_(0, lasts, -_HUGE).cumsum_(0)
-    if sums.index_select(0, lasts).any():
+    at_lone, at_seconds, at_lasts = (sums.take(items, 0) for items in (lone, seconds, lasts))
+    sums[lone], sums[seconds], sums[lasts] = 0, _HUGE, -_HUGE
+    wide.cumsum_(0)
+    if sums.take(lasts, 0).any():
         return False
-    running = sums[seconds - 1]  # Before a row of two lies the 0 that ends another, or the last.
-    sums.index_copy_(0, seconds, running.add_(tails[0]))
-    sums.index_copy_(0, lasts, running.add_(tails[1]))
-    about_to_fill(out).copy_(sums).index_copy_(0, single, values.index_select(0, single))
+    with np.errstate(all="ignore"):
+        # Before a row of two lies the 0 that ends another, or the last.
+        at_seconds += sums.take(seconds - 1, 0)
+        at_lasts += at_seconds
+    sums[lone], sums[seconds], sums[lasts] = at_lone, at_seconds, at_lasts
+    about_to_fill(out).copy_(wide)
     return True
