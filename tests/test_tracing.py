@@ -122,3 +122,10 @@ def test_errors():
         jagged.export(
             lambda *x: ops.sampled_softmax_loss(*x, temperature=1.0), args, aten_only=True
         )
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::UserWarning")
+def test_torchs_own_tracer_is_refused_with_the_route_that_works():
+    x = rows(2, 3)
+    with pytest.raises(RuntimeError, match=r"use torch.jit.script\(jagged.trace\(model\)\)"):
+        torch.jit.trace(lambda *parts: JaggedTensor(*parts).sum(), (x.values, x.offsets))

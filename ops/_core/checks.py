@@ -26,6 +26,10 @@ def known(condition: bool) -> bool:
     """`condition`, or False where it depends on a size that a trace cannot know."""
     if type(condition) is bool:
         return condition
+    if isinstance(condition, Tensor) and torch.jit.is_tracing():  # Its sizes are tensors.
+        raise RuntimeError(
+            "torch.jit.trace cannot record jagged's ops; use torch.jit.script(jagged.trace(model))"
+        )
     # Imported late because it brings sympy, which is slow to import.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
