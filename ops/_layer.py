@@ -63,8 +63,8 @@ class Layer:
 
     def __init__(self, x: Tensor, weights: Weights, form: Form, kernel: str) -> None:
         heads, dqk, dv, paper = form
-        self.x, self.weights, self.paper, self.kernel = x, weights, paper, kernel
-        self.heads, self.dqk, self.dv = heads, dqk, dv
+        self.x, self.weights, self.form, self.kernel = x, weights, form, kernel
+        self.heads, self.dqk, self.dv, self.paper = heads, dqk, dv, paper
         self.hidden = heads * dv  # The widths of u, of the projection and of the gate's result.
         self.projected = 2 * heads * (dv + dqk)
         self.gated = self.hidden if paper else 3 * self.hidden
@@ -159,8 +159,8 @@ class Layer:
 
     def compile_ahead(self, spec: Spec, dropout: Dropout, trains: bool) -> None:
         """Before the first call of its kind, compile the kernels for batches of any size."""
-        x, form = self.x, Form(self.heads, self.dqk, self.dv, self.paper)
-        kind = (form, x.shape[1], x.dtype, self.dtype, x.get_device(), dropout.rate, trains)
+        x, form, drops = self.x, self.form, dropout.seed is not None
+        kind = (form, x.shape[1], x.dtype, self.dtype, x.get_device(), drops, trains)
         if not ahead.is_new(kind) or not NORMS.compiles(self.kernel, self.new(0)):
             return
         few = Layer(x.new_empty(2, x.shape[1]), self.weights, form, self.kernel)

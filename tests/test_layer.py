@@ -10,6 +10,7 @@ from cases.layer import WIDE_LAYER, layer_case, layer_oracle
 from harness import DEVICE, Batch, assert_matches, check, rows
 from jagged import JaggedTensor, Kernel, use_kernel
 from jagged.modules import HSTULayer, HSTUStack, L2Layer
+from jagged.ops._core import ahead
 from jagged.ops._core.dropout import Dropout
 from jagged.ops._layer import NORMS, Weights
 from layers import DIM, FORMS, KERNELS, batch, make_layer, times_of
@@ -327,7 +328,7 @@ def test_the_gate_within_a_matmul_against_the_oracle(total, hidden, dim, dtype, 
 @each_form
 def test_no_size_of_batch_compiles_after_the_first_call(form, monkeypatch):
     triton = pytest.importorskip("triton")
-    monkeypatch.setattr("jagged.ops._core.ahead.ENABLED", True)
+    monkeypatch.setattr(ahead, "ENABLED", True)
     layer = HSTULayer(256, 2, 64, 64, form=form, dropout=0.2).to(DEVICE, torch.bfloat16)
     compiled = []
     for lengths in ([5, 9], [3] * 1000 + [100], [500] * 1100):
@@ -336,6 +337,25 @@ def test_no_size_of_batch_compiles_after_the_first_call(form, monkeypatch):
         hook = lambda **event: compiled.append(event["repr"])  # noqa: E731
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
     assert not compiled
+
+
+def test_a_schedule_of_dropout_rates_compiles_ahead_once(monkeypatch):
+    pytest.importorskip("triton")
+    asked = []
+
+    def job(kernel, args, constants):
+        asked.append(kernel)
+        return ahead.Job(False, lambda: None)
+
+    monkeypatch.setattr("jagged.ops._triton.launch.Launcher._job", job)
+    monkeypatch.setattr(ahead, "ENABLED", True)
+    monkeypatch.setattr(ahead, "_met", set())
+    counts = []
+    for rate in (0.1, 0.2):
+        with use_kernel(Kernel.TRITON):
+            step(make_layer(dropout=rate).train(), batch([2, 3]))
+        counts.append(len(asked))
+    assert counts[1] == counts[0] > 0
 
 
 @pytest.mark.parametrize(
