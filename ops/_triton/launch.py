@@ -54,9 +54,9 @@ class Launcher:
     """
 
     def __init__(self, function: Callable[..., None], jit: Any = triton.jit) -> None:
-        grouped = any(map(is_group, _annotations(function).values()))
-        self._starts_with_group = is_group(next(iter(_annotations(function).values())))
-        if grouped:
+        groups = [is_group(kind) for kind in _annotations(function).values()]
+        self._starts_with_group, unpacking = groups[0], ""
+        if any(groups):
             function, unpacking = flat_entry(function, jit)
         kinds = _annotations(function)
         scalar = [kind is tl.int64 or kind is tl.float32 for kind in kinds.values()]
@@ -65,19 +65,19 @@ class Launcher:
         assert all(scalar[pointers:strides]), "scalars must stand together"
         self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
         names = [name for name in kinds if name not in self._constants]
-        self._reading = (unpacking if grouped else ", ".join(names), names, pointers, strides)
+        self._unpacking, self._names = unpacking or ", ".join(names), names
+        self._pointers, self._strides = pointers, strides
         self._variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._slow = jit is not triton.jit  # Gluon's kernels take the longest to compile.
         self.jit = jit(function, do_not_specialize=names[pointers:strides])
 
     @functools.cached_property
     def _read(self) -> Callable[..., Any]:
-        return reader(*self._reading)
+        return reader(self._unpacking, self._names, self._pointers, self._strides)
 
     @functools.cached_property
     def _flatten(self) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-        unpacking, names, *_ = self._reading
-        return flattener(unpacking, names)
+        return flattener(self._unpacking, self._names)
 
     def __call__(self, programs: int, /, *given: Any, **constants: Any) -> None:
         self.launch(programs, given, constants)
