@@ -79,3 +79,18 @@ def test_examples_in_the_manual_run(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"  # In a file, as tracers read a function's source.
     script.write_text("\n".join(BLOCK.findall(page.read_text())))
     runpy.run_path(str(script), run_name="__main__")
+
+
+def anchors(page):
+    """The names by which links reach a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_in_the_manual_lead_somewhere(page):
+    prose = re.sub(r"`[^`]+`", "", page.read_text())
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.is_file(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
