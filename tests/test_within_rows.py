@@ -128,6 +128,11 @@ def test_rows_that_take_several_merges(dtype, most, monkeypatch):
         assert_sorts(lengths, dtype, kernel, most)
 
 
+@pytest.mark.parametrize(("dtype", "most"), [(torch.int32, 2), (torch.float32, 100_000)])
+def test_topk_of_rows_that_are_padded_past_the_longest(dtype, most):
+    assert_sorts([900, 0, 7, 600, 1100], dtype, Kernel.PYTORCH, most)
+
+
 @BOTH
 def test_searches_compare_exactly_across_dtypes(kernel):
     times = rows([[2**24, 2**24 + 1, 2**24 + 1], [], [5]])

@@ -30,21 +30,27 @@ def _like_rows(lengths: Tensor) -> Iterator[Tensor]:
         yield from rows.split(max(_CACHED >> int(kind), 1))
 
 
+def _padded_width(length: int, k: int) -> int:
+    """From a width of `64 * k`, torch's `topk` uses a heap, which costs an item far less."""
+    return max(length, 64 * k) if length >= 40 * k else length
+
+
 def _greatest(out: Tensor, values: Tensor, offsets: Tensor, target: Tensor, limit: int) -> None:
     """On a CPU, `topk` of rows of like length, padded. Only rows with ties need a sort."""
     lengths, values = offsets.diff(), comparable(values.detach())
     lowest = -torch.inf if values.is_floating_point() else torch.iinfo(values.dtype).min
-    longest = int(lengths.max())
+    longest = _padded_width(int(lengths.max()), limit + 1)
     room = about_to_fill(values.new_empty(values.shape[0] + longest))
     values = torch.cat([values, values.new_zeros(longest)], out=room)
     beyond, found = torch.arange(2 * longest) >= longest, out.new_empty(out.shape[0] + 1)
     for rows in _like_rows(lengths):
         counts = lengths[rows]
-        width = int(counts.max())
+        shortest, width = int(counts.min()), _padded_width(int(counts.max()), limit + 1)
         # Entry i of an unfolded vector is the run that starts at i, which is copied whole.
         padding = beyond.unfold(0, width, 1).index_select(0, longest - counts)
         padded = values.unfold(0, width, 1).index_select(0, offsets[rows])
-        best, places = padded.masked_fill_(padding, lowest).topk(min(limit + 1, width))
+        padded[:, shortest:].masked_fill_(padding[:, shortest:], lowest)
+        best, places = padded.topk(min(limit + 1, width))
         clear = (best[:, :-1] > best[:, 1:]) | padding[:, : best.shape[1] - 1]
         if (tied := (~clear.all(1)).nonzero()[:, 0]).numel():
             order = padded[tied].sort(descending=True, stable=True).indices
