@@ -31,7 +31,10 @@ def _like_rows(lengths: Tensor) -> Iterator[Tensor]:
 
 
 def _padded_width(length: int, k: int) -> int:
-    """From a width of `64 * k`, torch's `topk` uses a heap, which costs an item far less."""
+    """From a width of `64 * k`, torch's `topk` uses a heap, which costs an item far less.
+
+    A row of under `40 * k` is left as it is, as its padding would take back that gain.
+    """
     return max(length, 64 * k) if length >= 40 * k else length
 
 
