@@ -100,15 +100,20 @@ def _softmax_walk(
 
 @functools.cache
 def _tiling(width: int, size: int, weighted: bool, with_ids: bool, hopper: bool) -> dict[str, Any]:
-    wide = max(power_of_two(width), 16)
+    wide, warps = max(power_of_two(width), 16), 4
     if size == 4 or wide > 128:
         own, others, stages = 64, 32 if wide > 64 else 64, 2
-    elif weighted:  # Long steps hide the wait for the other side's ids and terms.
-        own, others, stages = 64, 128 if with_ids and hopper else 64, 3
-    else:
+    elif not weighted:
         own, others, stages = 128, 64, 3
+    elif hopper and with_ids:
+        # Long steps hide the wait for the other side's ids and terms. Two programs must still fit.
+        own, others, stages = 64, 128, 2 if wide == 128 else 3
+    elif hopper and wide == 128:  # On Triton 3.9, half this height is much slower.
+        own, others, stages, warps = 128, 64, 3, 8
+    else:
+        own, others, stages = 64, 64, 3
     shape = {"WIDTH": width, "WIDE": wide, "OWN": own, "OTHERS": others}
-    return {**shape, "WEIGHTED": weighted, "num_warps": 4, "num_stages": stages}
+    return {**shape, "WEIGHTED": weighted, "num_warps": warps, "num_stages": stages}
 
 
 def _walk(
