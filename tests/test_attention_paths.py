@@ -20,6 +20,7 @@ CASES = {
     "causal": ((), {}),
     "full": ((), dict(causal=False)),
     "ranks": (("num_targets",), dict(max_attn_len=20, contextual_len=3)),
+    "both ways": (("num_targets",), dict(causal=False, max_attn_len=70, contextual_len=66)),
     "spans": (("spans",), {}),
     "cached": (("query_offsets", "num_targets"), {}),
     "bias": (BIAS, {}),
@@ -136,6 +137,22 @@ def test_many_tasks_for_each_program_give_the_same_bits(name, heads, size):
     for one, other, wanted in zip(first, second, expected, strict=True):
         assert torch.equal(one, other)
         assert (one - wanted).norm() < 1e-2 * wanted.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("name", ["causal", "ranks", "spans", "softmax"])
+def test_keys_that_a_query_does_not_see_get_exactly_none_of_its_gradient(name, size):
+    case, query = case_named(name, 2), 70
+    tensors = case.inputs(Batch([200], (size,), torch.bfloat16))
+    results = []
+    for kernel, dtype in ((Kernel.TRITON, torch.bfloat16), (Kernel.PYTORCH, torch.float64)):
+        inputs = leaves([x.to(dtype) if x.is_floating_point() else x for x in tensors])
+        loss = case.call(*inputs, kernel=kernel)[query].sum() * 2.0**40
+        results.append([x.flatten(1).any(1) for x in torch.autograd.grad(loss, inputs[1:3])])
+    for reached, expected in zip(*results, strict=True):
+        assert not expected.all()
+        assert torch.equal(reached, expected)
 
 
 @pytest.mark.gpu

@@ -31,6 +31,15 @@ def late(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def varying(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`x`, seeming to change with a loop's `count`, so that what needs it stays in the loop.
+
+    Unlike `late`, it leaves `x` in the registers that a warp shares. `count` must not be negative.
+    """
+    return x + (count >> 31)
+
+
+@triton.jit
 def narrow(x: tl.tensor, ON: tl.constexpr) -> tl.tensor:
     """`x`, hidden from LLVM, which would count the loop in 64 bits and keep a pointer per load."""
     if ON:

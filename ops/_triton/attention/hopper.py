@@ -69,7 +69,7 @@ def _work(
     elif C.PASS == "dq":
         outputs = over_keys(tiles, ring, use, work, begin, end, C)
     else:
-        outputs = over_queries(tiles, ring, use, work, begin, end, C)
+        outputs = over_queries((held, index), ring, use, work, begin, end, C)
     # The results leave through the held tiles' place.
     for n in gl.static_range(len(outputs)):
         tiles[n].store(outputs[n].to(tiles[n].dtype))

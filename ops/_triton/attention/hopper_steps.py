@@ -7,12 +7,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as finish
 
 from ..rings import Ring, product_layout, release
-from ..steering import late
-from .hopper_pipeline import LINES, streamed_tile
-from .mask import from_column, visible
+from ..steering import late, varying
+from .hopper_pipeline import LINES, matrix, streamed_tile
+from .mask import from_column, in_line_spans, spans_seeing, visible
 from .operands import Rows, Weighing
 from .tasks import NOWHERE, Task, needs_mask, task_spans, tile_at
 from .weights import (
+    DEAD,
     LOWEST,
     gradient_factor,
     load_softmax,
@@ -71,7 +72,7 @@ def _hide(
     if C.PLAIN:
         return gl.where(from_column(_columns(0, C.KEYS), spans[1] - late(key)), HIDDEN, tile)
     else:
-        return gl.where(visible(spans, _columns(late(key), C.KEYS), C), tile, HIDDEN)
+        return gl.where(in_line_spans(spans, late(key), _columns(0, C.KEYS)), tile, HIDDEN)
 
 
 @gluon.jit
@@ -198,6 +199,23 @@ def _query_step(
 
 
 @gluon.jit
+def _seen(rows: Rows, task: Task, query: tl.tensor, C: gl.constexpr) -> tl.tensor:
+    """The visible pairs of the held keys and the queries from `query` on.
+
+    A thread has two keys and many queries, so the mask is worked out by key where it can be.
+    """
+    keys, columns = _lines(late(task.first), C.QUERIES)[:, None], _columns(0, C.QUERIES)
+    place = late(query) + (task.length - task.asked)
+    if C.PLAIN and C.CAUSAL:  # Queries past the row's end are zeros, and need no mask.
+        return from_column(columns, keys - place)
+    elif C.PLAIN or rows.spans is not None:
+        return visible(task_spans(rows, task, _columns(late(query), C.QUERIES), C), keys, C)
+    else:
+        spans = spans_seeing(rows, keys, task.length, task.history, C.CAUSAL)
+        return in_line_spans(spans, place, columns)
+
+
+@gluon.jit
 def _key_step(
     sums: tl.tensor,
     held: tl.tensor,
@@ -208,28 +226,25 @@ def _key_step(
     MASKED: gl.constexpr,
     C: gl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """It weighs only when both products are done. Any sooner, its registers would spill."""
+    """It weighs only when both products are done. Any sooner, its registers would spill.
+
+    They would also if the addresses of k's and v's slices were worked out before the loop.
+    """
     rows, task, weighing, head = work
+    tiles, index = held
+    k, v = matrix(tiles, varying(index, use)), matrix(tiles, varying(index, use) + 1)
     queries = _columns(query, C.QUERIES)
     places = (head * rows.queries + task.query_start) + queries
     softmax = load_softmax(weighing, places, queries < task.asked, C)
     q = streamed_tile(ring, use)
-    products = _start_products(held[0], q)
+    products = _start_products(k, q)
     upstream = streamed_tile(ring, use + 1)
-    pull = _start_products(held[1], upstream)
+    pull = _start_products(v, upstream)
     products, pull = finish(0, deps=[products, pull])
     logits = _logits(products, weighing, C)
     if MASKED:
-        keys = _lines(task.first, C.QUERIES)[:, None]
-        if C.PLAIN and C.CAUSAL:  # Queries past the row's end are zeros, and need no mask.
-            least = keys - (task.length - task.asked) - late(query)
-            seen = from_column(_columns(0, C.QUERIES), least)
-        else:
-            seen = visible(task_spans(rows, task, _columns(late(query), C.QUERIES), C), keys, C)
-        logits = gl.where(seen, logits, float("-inf") if C.SOFTMAX else 0.0)
+        logits = gl.where(_seen(rows, task, query, C), logits, float("-inf") if C.SOFTMAX else DEAD)
     weights, slope = weigh_again(logits, softmax, C)
-    if MASKED and not C.SOFTMAX:
-        slope = gl.where(seen, slope, -1.0)
     weights = _operand(weights, upstream)
     pull = _operand(pull_back(pull, slope, softmax, C), q)
     dk = warpgroup_mma(pull, q, sums[0], is_async=True)
@@ -270,7 +285,7 @@ def over_keys(
 
 @gluon.jit
 def over_queries(
-    tiles: tl.tensor,
+    held: tl.tensor,
     ring: Ring,
     use: tl.tensor,
     work: tl.tensor,
@@ -278,13 +293,14 @@ def over_queries(
     end: tl.tensor,
     C: gl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """dk and dv, from the held k and v."""
+    """dk and dv. `held` is the ring of k and v, and k's index there."""
     _, task, weighing, _head = work
-    sums = (_zeros(tiles[0].shape[1]), _zeros(tiles[0].shape[1]))
+    WIDTH: gl.constexpr = held[0].tiles.shape[-1]
+    sums = (_zeros(WIDTH), _zeros(WIDTH))
     for step in range(begin, end):
         query = tile_at(task, step, C.QUERIES, C)
         if needs_mask(task, query, C.QUERIES):
-            sums = _key_step(sums, tiles, ring, use + 2 * step, work, query, True, C)
+            sums = _key_step(sums, held, ring, use + 2 * step, work, query, True, C)
         else:
-            sums = _key_step(sums, tiles, ring, use + 2 * step, work, query, False, C)
+            sums = _key_step(sums, held, ring, use + 2 * step, work, query, False, C)
     return (sums[0] * gradient_factor(weighing, C), sums[1] * weighing.scale)

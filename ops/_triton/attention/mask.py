@@ -18,14 +18,20 @@ def history_of(rows: Rows, index: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _ranking(rows: Rows, length: tl.tensor, history: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A row's context and window, how far ranks lag behind places, and the candidates' rank."""
+    context = tl.minimum(rows.context, length + 1).to(tl.int32)
+    window = tl.where(rows.window > 0, tl.minimum(rows.window, length), length).to(tl.int32)
+    shift = tl.maximum(context - 1, 0)
+    return context, window, shift, tl.maximum(history - shift, 0)
+
+
+@triton.jit
 def _rank_spans(
     rows: Rows, place: tl.tensor, length: tl.tensor, history: tl.tensor, CAUSAL: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """As `rank_spans` among the operators."""
-    context = tl.minimum(rows.context, length + 1).to(tl.int32)
-    window = tl.where(rows.window > 0, tl.minimum(rows.window, length), length).to(tl.int32)
-    shift = tl.maximum(context - 1, 0)
-    last_rank = tl.maximum(history - shift, 0)
+    context, window, shift, last_rank = _ranking(rows, length, history)
     rank = tl.minimum(tl.maximum(place - shift, 0), last_rank)
     low = tl.where(rank > window, rank - window + shift, 0)
     if CAUSAL:
@@ -36,6 +42,20 @@ def _rank_spans(
     apart = (place >= history) | (last_rank == 0)
     high = tl.where(apart, tl.where(last_rank > 0, history, 0), high)
     return low, high, tl.where(apart, tl.maximum(place, 0), 0), tl.where(apart, place + 1, 0)
+
+
+@triton.jit
+def spans_seeing(
+    rows: Rows, key: tl.tensor, length: tl.tensor, history: tl.tensor, CAUSAL: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The reverse of `_rank_spans`: the two spans of places whose queries see `key`."""
+    context, window, shift, last_rank = _ranking(rows, length, history)
+    rank = tl.minimum(tl.maximum(key - shift, 0), last_rank)
+    low = key if CAUSAL else tl.where(rank > window, rank - window + shift, 0)
+    high = tl.where(last_rank - rank > window, rank + window + shift + 1, length)
+    apart = (key >= history) | (last_rank == 0)
+    high = tl.where(apart, tl.where(last_rank > 0, history, 0), high)
+    return low, high, tl.where(apart, key, 0), tl.where(apart, key + 1, context)
 
 
 @triton.jit
@@ -81,3 +101,21 @@ def from_column(columns: tl.tensor, least: tl.tensor) -> tl.tensor:
     `columns` is the range that numbers them, and a thread's differ by constants.
     """
     return (columns & (-1 - LANE_COLUMNS)) >= least - (columns & LANE_COLUMNS)
+
+
+@triton.jit
+def _bits_from(place: tl.tensor) -> tl.tensor:
+    return (place * 0 - 1).to(tl.int64) << tl.minimum(tl.maximum(place, 0), 63).to(tl.int64)
+
+
+@triton.jit
+def in_line_spans(spans: tl.tensor, first: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Whether `first + columns` lies in each line's spans, in a product's tile.
+
+    A thread turns a line's spans into a bit for each column, and then tests one for each entry.
+    """
+    tl.static_assert(columns.shape[1] <= 64)
+    own = first + (columns & LANE_COLUMNS)
+    bits = _bits_from(spans[0] - own) & ~_bits_from(spans[1] - own)
+    bits |= _bits_from(spans[2] - own) & ~_bits_from(spans[3] - own)
+    return (bits >> (columns & (-1 - LANE_COLUMNS)).to(tl.int64)) & 1 != 0

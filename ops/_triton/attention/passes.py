@@ -202,8 +202,7 @@ class _Problem:
     def plan_hopper(
         self, task: str, seen_by: Plan = _NO_PLAN, spoilt: Tensor | None = None
     ) -> tuple[Plan, HopperSettings]:
-        windowed = self.rows.window > 0
-        settings = hopper_settings(self.config, task, self.q.dtype, self.weighing.alpha, windowed)
+        settings = hopper_settings(self.config, task, self.q.dtype, self.weighing.alpha)
         slots = self.slots(task, settings.held)
         return self.plan(slots, settings.constants["C"], seen_by, spoilt), settings
 

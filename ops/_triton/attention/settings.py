@@ -143,12 +143,10 @@ class HopperSettings(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def hopper_settings(
-    config: Config, task: str, dtype: torch.dtype, alpha: float, windowed: bool
-) -> HopperSettings:
+def hopper_settings(config: Config, task: str, dtype: torch.dtype, alpha: float) -> HopperSettings:
     tiles = hopper_tiles(task, config)
     held = CONSUMER_LINES * tiles.consumers
-    both = task != "out" and backward_at_once(config, windowed)
+    both = task != "out" and backward_at_once(config)
     exact = dtype == torch.bfloat16 and math.frexp(alpha)[0] == 0.5 and 2**-8 < alpha <= 2
     settings = for_kernel(
         config,
@@ -165,6 +163,6 @@ def hopper_settings(
     registers = 512 // (tiles.consumers + 1) // 8 * 8
     second = None
     if both and task == "dq":
-        second = hopper_settings(config, "dkv", dtype, alpha, windowed).constants["C"]
+        second = hopper_settings(config, "dkv", dtype, alpha).constants["C"]
     constants = Constants(C=settings, SECOND=second, maxnreg=registers, launch_pdl=True)
     return HopperSettings(held, tiles.streamed, constants)

@@ -63,13 +63,10 @@ def hopper_tiles(task: str, config: Config) -> HopperTiles:
     return rules[task, max(config.WIDE_QK, config.WIDE_V)]
 
 
-def backward_at_once(config: Config, windowed: bool) -> bool:
-    """Whether dq and dkv share a launch. They need equal tiles, and two consumers' registers.
-
-    Under a window, two launches are faster.
-    """
+def backward_at_once(config: Config) -> bool:
+    """Whether dq and dkv share a launch. They need equal tiles, and two consumers' registers."""
     tiles = hopper_tiles("dq", config)
-    return not windowed and tiles == hopper_tiles("dkv", config) and tiles.consumers == 2
+    return tiles == hopper_tiles("dkv", config) and tiles.consumers == 2
 
 
 def general_tiles(

@@ -10,6 +10,7 @@ import triton.language as tl
 from .operands import Weighing
 
 LOWEST = tl.constexpr(-1e38)  # A softmax's first peak: finite, so that a hidden key gives no NaN.
+DEAD = tl.constexpr(-64.0)  # Half a logit at which the fast SiLU and its slope are exactly 0
 
 
 @triton.jit
