@@ -27,6 +27,7 @@ from jagged import Kernel, ops
 from jagged.ops._core import ahead, backend, checks
 from jagged.ops._triton import launch
 from jagged.ops._triton.attention import passes
+from machine_code import disassemble, unsettled_descriptors
 
 KIBIBYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
@@ -84,6 +85,9 @@ def compile_instead_of_launching(capability):
             kernel.name,
             constants,
         )
+        if self.jit.is_gluon() and kernel.hash not in compiled:
+            faulty = unsettled_descriptors(disassemble(kernel.asm["cubin"]))
+            assert not faulty, f"ptxas miscompiled {kernel.name}'s products at {faulty}"
         compiled[kernel.hash] = kernel
 
     def compile_now(self, args, constants):  # A thread that compiles ahead would drop a failure.

@@ -228,11 +228,13 @@ def _key_step(
 ) -> tuple[tl.tensor, tl.tensor]:
     """It weighs only when both products are done. Any sooner, its registers would spill.
 
-    They would also if the addresses of k's and v's slices were worked out before the loop.
+    They would also if the addresses of k's and v's slices were worked out before the loop. The
+    masked step and the other must not work them out alike: ptxas then leaves some out of one.
     """
     rows, task, weighing, head = work
     tiles, index = held
-    k, v = matrix(tiles, varying(index, use)), matrix(tiles, varying(index, use) + 1)
+    index = varying(index, use + 1 if MASKED else use)
+    k, v = matrix(tiles, index), matrix(tiles, index + 1)
     queries = _columns(query, C.QUERIES)
     places = (head * rows.queries + task.query_start) + queries
     softmax = load_softmax(weighing, places, queries < task.asked, C)
