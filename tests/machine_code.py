@@ -88,7 +88,10 @@ def unsettled_descriptors(listing):
 
     def settled(place, register):
         found = writers(place, register)
-        if None in found or len({(code[at].op, code[at].operands) for at in found}) > 1:
+        if None in found:
+            return False
+        # R2UR brings back a value that was put aside for want of registers.
+        if len({(code[at].op, code[at].operands) for at in found if code[at].op != "R2UR"}) > 1:
             return False
         # A slice's descriptor is a copy of its tile's, plus a constant.
         return all(

@@ -48,6 +48,31 @@ def test_attention_compiles(chip, rule, size, dtype):
     assert {"forward_kernel", *backward} <= names
 
 
+LOOP = """
+/*00*/ UMOV UR4, URZ ;
+/*10*/ UMOV UR5, 0x40 ;
+/*20*/ UMOV UR6, 0x200 ;
+/*30*/ UMOV UR7, 0x40 ;
+.L_x_0:
+/*40*/ @P0 BRA `(.L_x_1) ;
+/*50*/ UIADD3 UR4, UR6, 0x2, URZ ;
+/*60*/ HGMMA.64x64x16.F32 R24, gdesc[UR4], R24 ;
+/*70*/ BRA `(.L_x_0) ;
+.L_x_1:
+/*80*/ {} ;
+/*90*/ HGMMA.64x64x16.F32 R24, gdesc[UR4], R24 ;
+/*a0*/ @P1 BRA `(.L_x_0) ;
+/*b0*/ EXIT ;
+"""
+
+
+def test_a_descriptor_left_out_of_one_arm_of_a_branch_is_found():
+    from machine_code import unsettled_descriptors
+
+    assert unsettled_descriptors(LOOP.format("UIADD3 UR4, UR6, 0x2, URZ")) == []
+    assert unsettled_descriptors(LOOP.format("NOP")) == ["90"]
+
+
 HASHES = """
 import importlib, pkgutil, sys
 import triton.language as tl
