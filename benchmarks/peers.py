@@ -5,7 +5,8 @@ HSTU's weights are scaled by `1 / longest`, which is all that some of them offer
 """
 
 import importlib
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 from torch import Tensor
 
@@ -19,13 +20,28 @@ def tune_gr_for(longest: int) -> None:
     set_static_max_seq_lens([longest])
 
 
+@cache
+def _gr_backward_tuner() -> tuple[Any, list[Any]]:
+    """The tuner of gr's backward, and all the configurations that it came with."""
+    from generative_recommenders.ops.triton.triton_hstu_attention import _hstu_attn_bwd
+
+    return _hstu_attn_bwd, list(_hstu_attn_bwd.configs)
+
+
+def tune_gr_attention_for(longest: int, head_size: int) -> None:
+    """At head size 128, its backward makes an illegal access when unrolled four times."""
+    tune_gr_for(longest)
+    tuner, configs = _gr_backward_tuner()
+    tuner.configs = [c for c in configs if (head_size, c.kwargs["UNROLL"]) != (128, 4)]
+
+
 def gr_triton(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, alpha: float, window: int = 0
 ) -> Call:
     """Meta's Triton kernels, in generative-recommenders."""
     from generative_recommenders.ops.triton.triton_hstu_attention import triton_hstu_mha
 
-    tune_gr_for(longest)
+    tune_gr_attention_for(longest, q.shape[2])
     return partial(
         triton_hstu_mha, longest, alpha, q, k, v, offsets, max_attn_len=window, sort_by_length=True
     )

@@ -98,6 +98,7 @@ def forget_tuning() -> None:
         for tuner in gc.get_objects():
             if issubclass(type(tuner), tuning.Autotuner):
                 tuner.cache.clear()
+                tuner.cache_results = False  # fla's would read the same choice back from disk.
 
 
 def run(row: Row, request: dict[str, Any], passed: set[tuple[Row, str]]) -> None:

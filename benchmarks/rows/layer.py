@@ -11,7 +11,7 @@ from torch import Tensor
 from jagged import Kernel, use_kernel
 from jagged.modules import HSTULayer
 
-from ..peers import tune_gr_for
+from ..peers import tune_gr_attention_for
 from ..workloads import DEVICE, DTYPE, Bench, Call, Peer, Row, lengths, random, rows, size
 
 HEADS, DROPOUT = 4, 0.1
@@ -56,7 +56,7 @@ def step(workload: str, dim: int = 512, autocast: bool = False) -> Bench:
         fused._should_enable_tma = lambda: False
         config = STULayerConfig(dim, HEADS, layer.hidden_dim, layer.attention_dim, DROPOUT)
         peer = STULayer(config).to(DEVICE, dtype)
-        tune_gr_for(longest)
+        tune_gr_attention_for(longest, layer.attention_dim)
         forward = partial(peer, x.values, x.lengths, x.offsets, longest, None)
         twin = make_layer(dim, longest, dtype).eval()
         twin.load_state_dict(peer.state_dict())
