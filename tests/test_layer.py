@@ -339,6 +339,28 @@ def test_no_size_of_batch_compiles_after_the_first_call(form, monkeypatch):
     assert not compiled
 
 
+@pytest.mark.gpu
+def test_kernels_compiled_together_are_translated_one_at_a_time(monkeypatch, tmp_path):
+    if not pytest.importorskip("jagged.ops._triton.launch").KNOWN_TRITON:
+        pytest.skip("an unknown Triton is left as it is")
+    source = pytest.importorskip("triton.compiler").ASTSource
+    translate, busy, counts = source.make_ir, [], []
+
+    def watched(*args):
+        busy.append(args)
+        module = translate(*args)
+        counts.append(len(busy))
+        busy.pop()
+        return module
+
+    monkeypatch.setattr(source, "make_ir", watched)
+    monkeypatch.setattr(ahead, "ENABLED", True)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    layer = HSTULayer(112, 7, 16, 16).to(DEVICE, torch.bfloat16)  # No other test has 7 heads.
+    step(layer, batch([5, 9], torch.bfloat16, 112))
+    assert len(counts) > 3 and max(counts) == 1
+
+
 def test_a_schedule_of_dropout_rates_compiles_ahead_once(monkeypatch):
     pytest.importorskip("triton")
     asked = []

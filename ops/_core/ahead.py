@@ -52,6 +52,7 @@ def compiling_together(kind: Hashable) -> Iterator[None]:
             thread.jobs = None
         # Triton changes the warning filters as it compiles, and threads may not put them back.
         with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
-            for job in sorted(jobs.values(), key=lambda job: not job.slow):
+            # The longest go first: the slow ones, and a backward's before its forward's.
+            for job in sorted(jobs.values(), key=lambda job: job.slow)[::-1]:
                 pool.submit(job.compile)
     _met.add(kind)

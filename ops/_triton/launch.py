@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,19 @@ class Constants(dict[str, Any]):
     """A launch's constants, made once and never changed, so that their identity stands for them."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+class _InTurn:
+    """Makes Triton's class of kernel sources translate one kernel's Python at a time.
+
+    That stage holds the interpreter. Threads that shared it would all reach the later stages late.
+    """
+
+    _turn = threading.Lock()
+
+    def make_ir(self, *args: Any) -> Any:
+        with self._turn:
+            return super().make_ir(*args)  # type: ignore[misc]
 
 
 def _annotations(function: Callable[..., None]) -> dict[str, Any]:
@@ -124,6 +138,9 @@ class Launcher:
         if KNOWN_TRITON:  # Two threads would each start the kernel's cache, and one would be lost.
             with torch.cuda.device(args[0].get_device()):
                 _ = self.jit.device_caches[triton.runtime.driver.active.get_current_device()]
+            if not issubclass(source := self.jit.ASTSource, _InTurn):
+                self.jit.ASTSource = type(source.__name__, (_InTurn, source), {})
+        steady_hash(self.jit)  # Left to its thread, a long kernel would miss its turn.
         return ahead.Job(self._slow, functools.partial(self._compile, args, constants))
 
     def _compile(self, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
