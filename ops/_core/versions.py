@@ -49,6 +49,6 @@ def gluon_copies(version: str) -> tuple[str, str]:
     return "async_load", "async_store"
 
 
-def bare_launcher(version: str) -> bool:
-    """Whether a compiled kernel's launcher has a C function that is worth calling directly."""
+def own_launchers(version: str) -> bool:
+    """Whether Triton builds a C function to launch each kernel. Later ones have one for all."""
     return release(version) == (3, 6)

@@ -12,11 +12,11 @@ import torch
 import triton
 from torch import Tensor
 
-from .._core.versions import bare_launcher
+from .._core.versions import own_launchers
 
 _PLAIN_SHARED = 48 * 1024  # A kernel must ask for more shared memory than this.
 _OWN_SHARED = 4 * 1024  # The most that a kernel here declares for itself, unseen by Triton
-_SETUP = 13  # The arguments of Triton 3.6's C function that come before the kernel's
+_GRID_AND_STREAM = 4  # A launch's first arguments
 
 
 class _Thread(threading.local):
@@ -57,35 +57,47 @@ def _enter_context(descriptor: Any) -> None:
 
 
 def entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """What launches a compiled kernel, and its arguments between the stream and the kernel's."""
+    """What launches a compiled kernel, and its arguments between the stream and the kernel's.
+
+    It goes straight to Triton's C function, unless the kernel needs more of Triton's Python.
+    """
     run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
-    if bare_launcher(triton.__version__) and not (
-        run.global_scratch_size or run.profile_scratch_size
-    ):
-        options = (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        launch = _encoding(run.launch, len(compiled.src.signature))
-        return launch, (compiled.function, *options, *metadata)
-    return run, (compiled.function, *metadata)
+    needs = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    if any(getattr(run, x, 0) for x in needs):
+        return run, (compiled.function, *metadata)
+    options, scratch = (run.launch_cooperative_grid, run.launch_pdl), (None, None)
+    utils, packed = triton.runtime.driver.active.utils, not own_launchers(triton.__version__)
+    if packed:
+        types = (run.arg_annotations, run.kernel_signature)
+        setup: tuple[Any, ...] = (compiled.function, *options, *metadata, *scratch, *types)
+        launch, encode = utils.launch, utils.fill_tma_descriptor_tiled
+    else:
+        setup = (compiled.function, *options, *scratch, *metadata)
+        if inspect.isbuiltin(run.launch):  # The kernel takes no descriptor.
+            return run.launch, setup
+        launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+        encode = utils.fill_tma_descriptor
+    source = _launch_source(compiled, _GRID_AND_STREAM + len(setup), packed)
+    return eval(source, {"launch": launch, "encode": encode}), setup
 
 
-def _encoding(launch: Any, count: int) -> Callable[..., None]:
-    """Triton 3.6's `launch` for `count` arguments, less its loop that looks for TMA descriptors."""
-    if inspect.isbuiltin(launch):
-        return launch
+def _launch_source(compiled: Any, leading: int, packed: bool) -> str:
+    """A lambda that calls `launch`, and `encode` on each TMA descriptor.
+
+    The kernel's arguments follow `leading` others. If `packed`, they go in as one list.
+    """
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
-    found = inspect.getclosurevars(launch).nonlocals
-    names = [f"x{place}" for place in range(_SETUP + count)]
-    values = names.copy()
-    places = sorted(found["tensordesc_indices"])
-    for place, form in zip(places, found["tensordesc_meta"], strict=True):
-        x, kind = names[_SETUP + place], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
+    kinds = {f"x{place}": kind for place, kind in enumerate(compiled.src.signature.values())}
+    values = {x: x for x in kinds}
+    described = [x for x, kind in kinds.items() if str(kind).startswith("tensordesc")]
+    for x, form in zip(described, compiled.metadata.tensordesc_meta or (), strict=True):
+        kind = TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
         tile = f"{form['swizzle']}, {form['elem_size']}, {kind}, {tuple(form['block_size'])}"
         encoded = f"encode({x}.base.data_ptr(), {tile}, {x}.shape, {x}.strides, 0)"
-        values[_SETUP + place] = f"{encoded}, *{x}.shape, *{x}.strides"
-    encode = triton.runtime.driver.active.utils.fill_tma_descriptor
-    source = f"lambda {', '.join(names)}: launch({', '.join(values)})"
-    return eval(source, {"launch": found["launcher"], "encode": encode})
+        values[x] = f"{encoded}, *{x}.shape, *{x}.strides"
+    others, own = ", ".join(f"s{place}" for place in range(leading)), ", ".join(values.values())
+    return f"lambda {others}, {', '.join(kinds)}: launch({others}, {f'[{own}]' if packed else own})"
 
 
 def leave_room(compiled: Any) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core import ahead
 from .._core.checks import is_traced
 from .._core.sizes import certain
-from .._core.versions import bare_launcher, known_triton
+from .._core.versions import known_triton, own_launchers
 from .direct import entry_point, leave_room, reader
 from .groups import flat_entry, flattener, is_group
 from .hashes import steady_hash
@@ -148,8 +148,8 @@ class Launcher:
         steady_hash(self.jit)
         with torch.cuda.device(args[0].get_device()):
             compiled = self.jit.warmup(*args, grid=(1,), **constants, **_OPTIONS)
-        if compiled is not None and bare_launcher(triton.__version__):
-            # Each kernel has a launcher of its own, which the C compiler puts in Triton's cache.
+        if compiled is not None and own_launchers(triton.__version__):
+            # The C compiler puts it in Triton's cache.
             triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
         return compiled
 
