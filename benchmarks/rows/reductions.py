@@ -93,10 +93,16 @@ def grouped(name: str, groups: int, count: int, slots: int, hot: bool = False) -
             1, spread, data, "amax", include_self=False
         ),
     }[name]
+
+    def in_float32() -> torch.Tensor:
+        sums = torch.zeros_like(table, dtype=torch.float32)
+        return sums.scatter_add_(1, spread, data.float()).to(data.dtype)
+
+    peers = {"torch": lambda: peer}
+    if name == "scatter_sum" and hot:  # In 16 bits, so many terms fail the check.
+        peers = {"torch in float32": lambda: in_float32}
     ours = functools.partial(getattr(ops, f"grouped_{name}"), *arguments)
-    return Bench(
-        ours, lambda: ours(kernel=Kernel.PYTORCH), size(table, data), peers={"torch": lambda: peer}
-    )
+    return Bench(ours, lambda: ours(kernel=Kernel.PYTORCH), size(table, data), peers=peers)
 
 
 def row(
