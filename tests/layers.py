@@ -27,3 +27,10 @@ def batch(lengths, dtype=torch.float32, dim=DIM):
 def times_of(x):
     """Timestamps and query times for the items of x."""
     return tuple(1_500_000_000 + torch.randint(300, (2, len(x.values)), device=DEVICE) ** 2)
+
+
+def step(module, x, *args, forward=None):
+    """The output, then the gradients of x and of every parameter."""
+    out = (forward or module)(x, *args).values
+    grad = torch.linspace(-1, 1, out.numel(), device=DEVICE).view(out.shape).to(out.dtype)
+    return out, *torch.autograd.grad(out, (x.values, *module.parameters()), grad)

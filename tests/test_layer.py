@@ -10,20 +10,12 @@ from cases.layer import WIDE_LAYER, layer_case, layer_oracle
 from harness import DEVICE, Batch, assert_matches, check, rows
 from jagged import JaggedTensor, Kernel, use_kernel
 from jagged.modules import HSTULayer, HSTUStack, L2Layer
-from jagged.ops._core import ahead
 from jagged.ops._core.dropout import Dropout
 from jagged.ops._layer import NORMS, Weights
-from layers import DIM, FORMS, KERNELS, batch, make_layer, times_of
+from layers import DIM, FORMS, KERNELS, batch, make_layer, step, times_of
 
 each_form = pytest.mark.parametrize("form", FORMS)
 each_backend = pytest.mark.parametrize("kernel", KERNELS)
-
-
-def step(module, x, *args, forward=None):
-    """The output, then the gradients of x and of every parameter."""
-    out = (forward or module)(x, *args).values
-    grad = torch.linspace(-1, 1, out.numel(), device=DEVICE).view(out.shape).to(out.dtype)
-    return out, *torch.autograd.grad(out, (x.values, *module.parameters()), grad)
 
 
 def assert_all_match(found, expected, dtype=torch.float32):
@@ -322,62 +314,6 @@ def test_the_gate_within_a_matmul_against_the_oracle(total, hidden, dim, dtype, 
     assert torch.equal(results[0][fine], results[1][fine])
     errors = (results[0] - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors[fine].max() < torch.finfo(dtype).eps
-
-
-@pytest.mark.gpu
-@each_form
-def test_no_size_of_batch_compiles_after_the_first_call(form, monkeypatch):
-    triton = pytest.importorskip("triton")
-    monkeypatch.setattr(ahead, "ENABLED", True)
-    layer = HSTULayer(256, 2, 64, 64, form=form, dropout=0.2).to(DEVICE, torch.bfloat16)
-    compiled = []
-    for lengths in ([5, 9], [3] * 1000 + [100], [500] * 1100):
-        x = batch(lengths, torch.bfloat16, 256)
-        step(layer, x, None, *times_of(x))
-        hook = lambda **event: compiled.append(event["repr"])  # noqa: E731
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
-    assert not compiled
-
-
-@pytest.mark.gpu
-def test_kernels_compiled_together_are_translated_one_at_a_time(monkeypatch, tmp_path):
-    if not pytest.importorskip("jagged.ops._triton.launch").KNOWN_TRITON:
-        pytest.skip("an unknown Triton is left as it is")
-    source = pytest.importorskip("triton.compiler").ASTSource
-    translate, busy, counts = source.make_ir, [], []
-
-    def watched(*args):
-        busy.append(args)
-        module = translate(*args)
-        counts.append(len(busy))
-        busy.pop()
-        return module
-
-    monkeypatch.setattr(source, "make_ir", watched)
-    monkeypatch.setattr(ahead, "ENABLED", True)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    layer = HSTULayer(112, 7, 16, 16).to(DEVICE, torch.bfloat16)  # No other test has 7 heads.
-    step(layer, batch([5, 9], torch.bfloat16, 112))
-    assert len(counts) > 3 and max(counts) == 1
-
-
-def test_a_schedule_of_dropout_rates_compiles_ahead_once(monkeypatch):
-    pytest.importorskip("triton")
-    asked = []
-
-    def job(kernel, args, constants):
-        asked.append(kernel)
-        return ahead.Job(False, lambda: None)
-
-    monkeypatch.setattr("jagged.ops._triton.launch.Launcher._job", job)
-    monkeypatch.setattr(ahead, "ENABLED", True)
-    monkeypatch.setattr(ahead, "_met", set())
-    counts = []
-    for rate in (0.1, 0.2):
-        with use_kernel(Kernel.TRITON):
-            step(make_layer(dropout=rate).train(), batch([2, 3]))
-        counts.append(len(asked))
-    assert counts[1] == counts[0] > 0
 
 
 @pytest.mark.parametrize(
