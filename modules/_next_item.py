@@ -193,10 +193,9 @@ class NextItemModel(nn.Module):
         query_times = timestamps.long().shift(-1, request_times)
 
         # Dropping old events would take a sync. They become a row of their own instead.
-        starts, ends = items.offsets[:-1], items.offsets[1:]
-        cuts = torch.maximum(starts, ends - self.max_len)
-        bounds = torch.stack([cuts, ends], 1).flatten()
-        parted = JaggedTensor(vectors, torch.cat([items.offsets[:1], bounds]))
+        # With each offset twice, its first copy stays, and its second moves to the row's cut.
+        twice = items.offsets.repeat_interleave(2)
+        parted = JaggedTensor(vectors, torch.maximum(twice[:-1], twice[1:] - self.max_len))
         places = parted.positions().values.clamp(max=self.max_len - 1)
         x = torch.add(self.position_table.index_select(0, places), vectors, alpha=self.dim**0.5)
         states = self.stack(

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._attention import TIME_BUCKETS
-from ..launch import Launcher, cdiv
+from ..launch import Constants, Launcher, cdiv
 from ..steering import opaque
 from .bias import TILE, Tables, place_of
 from .tasks import Task
@@ -31,7 +31,7 @@ _LEVELS = tl.constexpr(TIME_BUCKETS + WARP_GROUP - 1)
 _SLACK = tl.constexpr(3 * TILE.value)  # Sums kept beyond each end of the position table
 _SUMS_BYTES = 2**22  # Copies of the sums spread the atomic additions, and should stay in the cache.
 _MOST_COPIES = 256
-_FOLD_BLOCK = 32
+_FOLDING = Constants(BLOCK=32)
 
 
 class Sums(NamedTuple):
@@ -281,8 +281,6 @@ def new_sums(tables: Tables, grad: Tensor, v: Tensor) -> Sums:
 def fold(sums: Sums, position: Tensor, time: Tensor, factor: float) -> None:
     """Write the tables' gradients, times `factor`. An absent table's is empty."""
     sizes = (position.numel(), time.numel())
-    _fold_kernel(
-        cdiv(sizes[0], _FOLD_BLOCK) + cdiv(sizes[1], _FOLD_BLOCK),
-        *(position, time, sums.position, sums.time, sums.unit, *sizes, sums.copies, factor),
-        BLOCK=_FOLD_BLOCK,
-    )
+    programs = cdiv(sizes[0], _FOLDING["BLOCK"]) + cdiv(sizes[1], _FOLDING["BLOCK"])
+    arguments = (position, time, sums.position, sums.time, sums.unit, *sizes, sums.copies, factor)
+    _fold_kernel.launch(programs, arguments, _FOLDING)
