@@ -1,5 +1,7 @@
 """Compiling kernels together at the first call, as a layer's training step does."""
 
+import gc
+
 import pytest
 import torch
 
@@ -64,3 +66,14 @@ def test_a_schedule_of_dropout_rates_compiles_ahead_once(monkeypatch):
             step(make_layer(dropout=rate).train(), batch([2, 3]))
         counts.append(len(asked))
     assert counts[1] == counts[0] > 0
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_the_garbage_collector_rests_and_is_left_as_it_was(collecting, monkeypatch, request):
+    monkeypatch.setattr(ahead, "_met", set())
+    request.addfinalizer(gc.enable)
+    (gc.enable if collecting else gc.disable)()
+    seen = []
+    with ahead.compiling_together("kind"):
+        ahead.thread.jobs["kernel"] = ahead.Job(False, lambda: seen.append(gc.isenabled()))
+    assert seen == [False] and gc.isenabled() == collecting

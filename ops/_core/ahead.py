@@ -5,6 +5,7 @@ with launches that only compile. So new lengths never cause a compile.
 """
 
 import contextlib
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -37,6 +38,18 @@ def is_new(kind: Hashable) -> bool:
 
 
 @contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A full garbage collection would stop every thread, and translating kernels sets one off."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def compiling_together(kind: Hashable) -> Iterator[None]:
     """Run no kernel inside, and at the end of the outermost such block compile them all.
 
@@ -51,7 +64,7 @@ def compiling_together(kind: Hashable) -> Iterator[None]:
         finally:
             thread.jobs = None
         # Triton changes the warning filters as it compiles, and threads may not put them back.
-        with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
+        with warnings.catch_warnings(), _no_collections(), ThreadPoolExecutor(_THREADS) as pool:
             # The longest go first: the slow ones, and a backward's before its forward's.
             for job in sorted(jobs.values(), key=lambda job: job.slow)[::-1]:
                 pool.submit(job.compile)
