@@ -34,7 +34,7 @@ def _method(name: str, doc: str = _EACH) -> Callable[..., JaggedTensor]:
 
 def _cast(dtype: torch.dtype) -> Callable[[Any], JaggedTensor]:
     def method(self: Any) -> Any:
-        return self._rewrap(self.values.to(dtype), self.offsets)
+        return self._rewrap(self.values.to(dtype=dtype), self.offsets)
 
     method.__doc__ = f"The same rows with values of `{dtype}`. Never syncs."
     return method

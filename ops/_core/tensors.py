@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .backend import FLOATS
 from .checks import is_traced
 from .sizes import certain
 
@@ -72,7 +73,7 @@ def select_into(out: Tensor, values: Tensor, items: Tensor) -> None:
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums of `dtype` are taken."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float32 if dtype in FLOATS else torch.promote_types(dtype, torch.float32)
 
 
 def inexact(values: Tensor) -> bool:
