@@ -1,6 +1,7 @@
 """Compiling kernels together at the first call, as a layer's training step does."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -69,11 +70,26 @@ def test_a_schedule_of_dropout_rates_compiles_ahead_once(monkeypatch):
 
 
 @pytest.mark.parametrize("collecting", [True, False])
-def test_the_garbage_collector_rests_and_is_left_as_it_was(collecting, monkeypatch, request):
+def test_the_interpreter_is_tuned_for_the_threads_and_then_put_back(
+    collecting, monkeypatch, request
+):
+    def settings():
+        return gc.isenabled(), sys.getswitchinterval()
+
     monkeypatch.setattr(ahead, "_met", set())
     request.addfinalizer(gc.enable)
     (gc.enable if collecting else gc.disable)()
-    seen = []
+    before, seen = settings(), []
     with ahead.compiling_together("kind"):
-        ahead.thread.jobs["kernel"] = ahead.Job(False, lambda: seen.append(gc.isenabled()))
-    assert seen == [False] and gc.isenabled() == collecting
+        ahead.thread.jobs["kernel"] = ahead.Job(False, lambda: seen.append(settings()))
+    assert seen == [(False, pytest.approx(0.0005))] and settings() == before
+
+
+def test_compiles_that_overlap_leave_the_interpreter_as_it_was():
+    before = gc.isenabled(), sys.getswitchinterval()
+    first, second = ahead._short_waits(), ahead._short_waits()
+    for block in (first, second):
+        block.__enter__()
+    for block in (first, second):
+        block.__exit__(None, None, None)
+    assert (gc.isenabled(), sys.getswitchinterval()) == before

@@ -6,6 +6,7 @@ with launches that only compile. So new lengths never cause a compile.
 
 import contextlib
 import gc
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -15,7 +16,8 @@ from typing import NamedTuple
 from .backend import interpreting
 
 ENABLED = not interpreting()
-_THREADS = 8  # Most of Triton's compiler lets go of the interpreter.
+_THREADS = 20  # One for each of a layer's kernels. Most of the compiler lets go of the interpreter.
+_TURN_SECONDS = 0.0005
 _MOST_KINDS = 1024
 _met: set[Hashable] = set()
 
@@ -38,13 +40,19 @@ def is_new(kind: Hashable) -> bool:
 
 
 @contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A full garbage collection would stop every thread, and translating kernels sets one off."""
-    was_on = gc.isenabled()
+def _short_waits() -> Iterator[None]:
+    """Shorten a thread's waits for the interpreter: for its turn, and for garbage collections.
+
+    A block puts back only what it changed, as another thread's may overlap it.
+    """
+    was_on, turn = gc.isenabled(), sys.getswitchinterval()
     gc.disable()
+    sys.setswitchinterval(min(turn, _TURN_SECONDS))
     try:
         yield
     finally:
+        if turn > _TURN_SECONDS:
+            sys.setswitchinterval(turn)
         if was_on:
             gc.enable()
 
@@ -64,7 +72,7 @@ def compiling_together(kind: Hashable) -> Iterator[None]:
         finally:
             thread.jobs = None
         # Triton changes the warning filters as it compiles, and threads may not put them back.
-        with warnings.catch_warnings(), _no_collections(), ThreadPoolExecutor(_THREADS) as pool:
+        with warnings.catch_warnings(), _short_waits(), ThreadPoolExecutor(_THREADS) as pool:
             # The longest go first: the slow ones, and a backward's before its forward's.
             for job in sorted(jobs.values(), key=lambda job: job.slow)[::-1]:
                 pool.submit(job.compile)
