@@ -60,7 +60,8 @@ class Ops(nn.Module):
 
 def area(name):
     group = importlib.import_module(f"cases.{name}").CASES
-    return Subject(name, lambda: Ops(group), lambda b: [{c.name: c.inputs(b) for c in group}])
+    # Once tensordict 0.12 is imported, a loaded program refuses any list among its arguments.
+    return Subject(name, lambda: Ops(group), lambda b: [{c.name: (*c.inputs(b),) for c in group}])
 
 
 def rows(b, lengths=None):
