@@ -2,7 +2,7 @@
 
 import torch
 
-from harness import DEVICE
+from harness import DEVICE, assert_matches
 from jagged import JaggedTensor, Kernel
 from jagged.modules import HSTULayer
 
@@ -34,3 +34,8 @@ def step(module, x, *args, forward=None):
     out = (forward or module)(x, *args).values
     grad = torch.linspace(-1, 1, out.numel(), device=DEVICE).view(out.shape).to(out.dtype)
     return out, *torch.autograd.grad(out, (x.values, *module.parameters()), grad)
+
+
+def assert_all_match(found, expected, dtype=torch.float32):
+    for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
+        assert_matches(actual, wanted, dtype, f"result {index}")

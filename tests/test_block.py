@@ -13,7 +13,7 @@ from cases.norms import gated, gated_case, norm_case, normalized, rotated
 from harness import DEVICE, Batch, assert_matches, check, leaves
 from jagged import JaggedTensor, ops
 from jagged.modules import HSTUBlock, HSTUStack, HyperConnection, L2Layer, Truncate
-from layers import DIM, KERNELS, batch, make_layer, times_of
+from layers import DIM, KERNELS, assert_all_match, batch, make_layer, times_of
 
 LENGTHS, TARGETS = [7, 0, 4], [2, 0, 1]
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
@@ -62,11 +62,6 @@ def oracle_row(block, x, candidates):
 def step(module, x, *args, **kwargs):
     out = module(x, *args, **kwargs).values
     return out, *torch.autograd.grad(out.sin().sum(), [x.values, *module.parameters()])
-
-
-def assert_all_match(found, expected, dtype=torch.float32):
-    for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
-        assert_matches(actual, wanted, dtype, f"result {index}")
 
 
 @each_kernel

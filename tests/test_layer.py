@@ -12,15 +12,10 @@ from jagged import JaggedTensor, Kernel, use_kernel
 from jagged.modules import HSTULayer, HSTUStack, L2Layer
 from jagged.ops._core.dropout import Dropout
 from jagged.ops._layer import NORMS, Weights
-from layers import DIM, FORMS, KERNELS, batch, make_layer, step, times_of
+from layers import DIM, FORMS, KERNELS, assert_all_match, batch, make_layer, step, times_of
 
 each_form = pytest.mark.parametrize("form", FORMS)
 each_backend = pytest.mark.parametrize("kernel", KERNELS)
-
-
-def assert_all_match(found, expected, dtype=torch.float32):
-    for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
-        assert_matches(actual, wanted, dtype, f"result {index}")
 
 
 def oracle_of(layer, gains=1, **attention):
