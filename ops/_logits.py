@@ -64,6 +64,7 @@ def logit_settings(
         # The product is a tensor on the data's device, even if a Proxy turns out to be a number.
         learned = positives.new_ones((), dtype=torch.float32) * temperature
         return Logits(1.0, normalize, log_q, learned)
+    # The test for `float` comes first, as that for the abstract `Real` is slow.
     number = float(temperature) if isinstance(temperature, (float, Real)) else temperature
     return Logits(number, normalize, log_q)
 

@@ -94,9 +94,9 @@ def check_shape(name: str, tensor: Tensor, *expected: int | str) -> torch.Size:
     spare = len(shape) - len(expected)
     if not spare or (spare >= -1 and type(last) is str and last == "..."):
         for axis, wanted in enumerate(expected):
-            if type(wanted) is not str and (off := shape[axis] != wanted) is not False:
-                if known(off):
-                    break
+            differs = type(wanted) is not str and shape[axis] != wanted
+            if differs is not False and known(differs):
+                break
         else:
             return shape
     listed = ", ".join(map(str, expected))

@@ -1,5 +1,6 @@
 """Views and dtypes that operators and back ends share."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .backend import FLOATS
 from .checks import is_traced
 from .sizes import certain
 
@@ -71,9 +71,10 @@ def select_into(out: Tensor, values: Tensor, items: Tensor) -> None:
         torch.index_select(words(values), 0, items, out=words(out))
 
 
+@functools.cache  # `promote_types` goes through the dispatcher.
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums of `dtype` are taken."""
-    return torch.float32 if dtype in FLOATS else torch.promote_types(dtype, torch.float32)
+    return torch.promote_types(dtype, torch.float32)
 
 
 def inexact(values: Tensor) -> bool:
